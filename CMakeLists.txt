@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(torch_fuser LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-O1 -Wall -Wextra -Wno-missing-field-initializers)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# The compiler itself: everything that needs neither PyTorch nor Python.
+set(core_sources)
+foreach(folder support ir id_model program passes scheduler segmenter lowering codegen runtime)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+  list(APPEND core_sources ${sources})
+endforeach()
+add_library(fuser_core STATIC ${core_sources})
+target_include_directories(fuser_core PUBLIC csrc)
+target_link_libraries(fuser_core PUBLIC ${CMAKE_DL_LIBS})
+
+find_package(GTest REQUIRED)
+file(GLOB test_sources CONFIGURE_DEPENDS test/cpp/*.cpp)
+if(test_sources)
+  add_executable(fuser_tests ${test_sources})
+  target_link_libraries(fuser_tests PRIVATE fuser_core GTest::gtest_main GTest::gmock)
+endif()

@@ -1,0 +1,78 @@
+// The factories that make tensors. Each checks its operands and throws a UserError that names them.
+//
+// Nothing here promotes types. Axes count from 0. An axis of extent 1 is a broadcast. A factory that
+// would change nothing returns its operand.
+#pragma once
+
+#include <vector>
+
+#include "ir/fusion.h"
+
+namespace fuser {
+
+// ---- Sources
+
+// A 0-dim constant. A 16-bit one is rounded.
+Tensor* constant(Fusion& fusion, Number value, DType dtype);
+Tensor* full(Fusion& fusion, const Shape& shape, Number value, DType dtype);
+// The 0-dim value of the argument that Sizes::addArgument put at `position`.
+Tensor* argument(Fusion& fusion, int position, DType dtype);
+// An int64 tensor whose element at `indices` is `formula(indices)`.
+Tensor* iota(Fusion& fusion, const Shape& shape,
+             const std::function<Expr(const std::vector<Expr>& indices)>& formula);
+// A size as a 0-dim int64 value.
+Tensor* sizeValue(Fusion& fusion, const Expr& size);
+
+// ---- Pointwise
+
+// Operands broadcast as in PyTorch. None may be a 16-bit float: cast it to float32 first.
+Tensor* math(Math function, std::vector<Tensor*> operands);
+Tensor* cast(Tensor* tensor, DType dtype);
+// A cast to a 16-bit float that rounds only if the value is stored or insistOnRounding is called.
+// For any other dtype it is a cast.
+Tensor* castOptionally(Tensor* tensor, DType dtype);
+// Makes the optional casts that this value is moved from round, for all their readers.
+void insistOnRounding(Tensor* tensor);
+// The int64 index itself. A kernel that finds it outside [0, extent) fails.
+Tensor* checkIndex(Tensor* index, const Expr& extent);
+
+// ---- Reductions. Reduced axes stay, with extent 1.
+
+// Sum, Prod, Max and Min keep the type; on bool, Max is `any` and Min is `all`. The others yield a
+// tuple. ArgMax and ArgMin count positions row-major over the reduced axes.
+Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes);
+Tensor* field(Tensor* tuple, int position);
+
+// ---- Movement
+
+Tensor* copy(Tensor* tensor);
+// Axis i of the result is axis order[i].
+Tensor* permute(Tensor* tensor, const std::vector<int>& order);
+// `axes` are positions in the result.
+Tensor* unsqueeze(Tensor* tensor, const std::vector<int>& axes);
+Tensor* squeeze(Tensor* tensor, const std::vector<int>& axes);
+// Adds leading axes as needed.
+Tensor* expand(Tensor* tensor, const Shape& shape);
+Tensor* reshape(Tensor* tensor, const Shape& shape);
+// Elements start, start + step, ... All must exist. The step may be negative.
+Tensor* slice(Tensor* tensor, int axis, const Expr& start, const Expr& length, int64_t step = 1);
+Tensor* flip(Tensor* tensor, int axis);
+// A negative width crops.
+Tensor* pad(Tensor* tensor, int axis, const Expr& before, const Expr& after, Number value);
+Tensor* cat(const std::vector<Tensor*>& tensors, int axis);
+
+enum class Repeat : uint8_t { Tile, Interleave };  // a b a b, or a a b b
+Tensor* repeat(Tensor* tensor, int axis, const Expr& times, Repeat how);
+
+// How one axis of a gather's source is addressed: by an int64 tensor that broadcasts to the result
+// and is within bounds (see checkIndex), or else by the result's own index along `axis`.
+struct GatherAxis {
+  Tensor* index = nullptr;
+  int axis = -1;
+};
+// embedding(w[V, D], ids[B]) is gather(w, {B, D}, {{.index = ids as [B, 1]}, {.axis = 1}}).
+Tensor* gather(Tensor* source, const Shape& shape, const std::vector<GatherAxis>& axes);
+
+bool isEmpty(const Tensor* tensor);
+
+}  // namespace fuser

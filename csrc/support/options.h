@@ -1,0 +1,31 @@
+// The environment variables, and the counters behind torch_fuser.stats().
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace fuser {
+
+// Each reads its variable anew, so a process may change them as it runs.
+bool emulationEnabled();  // TORCH_FUSER_EMULATE
+bool strictEnabled();     // TORCH_FUSER_STRICT
+
+// Prints `text()` to standard error if TORCH_FUSER_DEBUG names the stage. The stages are program,
+// ir, segments, schedule, ids, cuda and launch.
+void debugPrint(std::string_view stage, const std::function<std::string()>& text);
+
+// False if TORCH_FUSER_DISABLE names the optimization, which exists to measure and to bisect.
+bool optimizationEnabled(std::string_view name);
+
+struct Stats {
+  std::atomic<int64_t> launches{0};
+  std::atomic<int64_t> compiles{0};
+  std::atomic<int64_t> diskHits{0};
+  std::atomic<int64_t> fallbacks{0};
+};
+Stats& stats();
+
+}  // namespace fuser
