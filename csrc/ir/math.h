@@ -10,21 +10,69 @@ enum class Math : uint8_t {
   Add,
   Sub,
   Mul,
-  Div,
+  Div,  // integers round toward zero
   Neg,
   Fma,
+  Abs,
+  FloorDiv,
+  Remainder,  // has the sign of the divisor
+  Fmod,       // has the sign of the dividend
+  Pow,
   Exp,
-  FastExp,  // a few units off in the last place: for 16-bit results, and arguments below zero
+  Exp2,
+  Expm1,
   Log,
+  Log2,
+  Log10,
+  Log1p,
+  Sqrt,
+  Rsqrt,
+  Hypot,
   Sin,
   Cos,
   Tan,
-  Rsqrt,
-  Maximum,  // NaN wins
+  Asin,
+  Acos,
+  Atan,
+  Atan2,
+  Sinh,
+  Cosh,
+  Tanh,
+  Asinh,
+  Acosh,
+  Atanh,
+  Erf,
+  Erfc,
+  Lgamma,
+  Floor,
+  Ceil,
+  Trunc,
+  Round,  // ties go to even
+  CopySign,
+  NextAfter,
+  FastExp,   // a few units off in the last place: for 16-bit results, and arguments below zero
+  FastExp2,  // this and the next four are for 16-bit results only
+  FastDiv,
+  FastReciprocal,  // of a value in [1, infinity]
+  FastSqrt,
+  FastTanh,  // good to 11 bits
+  Maximum,   // NaN wins
   Minimum,
+  Fmax,  // NaN loses
+  Fmin,
   Less,
+  LessEqual,
   Equal,
-  Where,  // (condition, a, b)
+  NotEqual,
+  SignBit,
+  And,  // on bool, these four are logical
+  Or,
+  Xor,
+  Not,
+  ShiftLeft,
+  ShiftRight,
+  Where,    // (condition, a, b)
+  Uniform,  // (seed, stream, counter, lane, high): the four lanes of a counter share their cost
 };
 
 struct MathInfo {
