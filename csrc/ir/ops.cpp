@@ -1,0 +1,170 @@
+// The factories for sources, pointwise ops and reductions. Those for movement are in views.cpp.
+#include "ir/ops.h"
+
+#include <unordered_set>
+
+#include "ir/indices.h"
+#include "support/containers.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+std::string describe(const Tensor* tensor) {
+  return str(tensor->name(), " (", toString(tensor->type), "[", join(tensor->shape()), "])");
+}
+
+Tensor* castAs(Tensor* tensor, DType dtype, bool optional) {
+  FUSER_CHECK(tensor->type.tuple == Tuple::None, "cast: ", describe(tensor), " is a tuple");
+  if (tensor->dtype() == dtype) return tensor;
+  return tensor->fusion.make(dtype, {.kind = OpKind::Cast, .optional = optional}, {tensor},
+                             tensor->shape());
+}
+
+Tuple tupleOf(Reducer reducer) {
+  if (reducer == Reducer::Moments) return Tuple::Moments;
+  if (reducer == Reducer::MaxSum) return Tuple::MaxSum;
+  return reducer >= Reducer::ArgMax ? Tuple::Indexed : Tuple::None;
+}
+
+// The row-major position of each element among those that it is reduced with.
+Tensor* positionsAlong(const Tensor* tensor, const std::vector<int>& axes) {
+  Shape shape(tensor->rank(), 1);
+  for (const int axis : axes) shape[axis] = tensor->extent(axis);
+  return iota(tensor->fusion, shape, [&](const Indices& indices) {
+    return addressOf({.strides = denseStrides(shape)}, indices);
+  });
+}
+
+}  // namespace
+
+bool isEmpty(const Tensor* tensor) { return contains(tensor->shape(), Expr(0)); }
+
+Tensor* constant(Fusion& fusion, Number value, DType dtype) {
+  if (isNarrowFloat(dtype)) return cast(constant(fusion, value, DType::Float), dtype);
+  return fusion.make(dtype, {.kind = OpKind::Constant, .value = value}, {}, {});
+}
+
+Tensor* full(Fusion& fusion, const Shape& shape, Number value, DType dtype) {
+  return expand(constant(fusion, value, dtype), shape);
+}
+
+Tensor* argument(Fusion& fusion, int position, DType dtype) {
+  return fusion.make(dtype, {.kind = OpKind::Argument, .position = position}, {}, {});
+}
+
+Tensor* iota(Fusion& fusion, const Shape& shape,
+             const std::function<Expr(const std::vector<Expr>&)>& formula) {
+  Tensor* tensor = fusion.make(DType::Int64, {.kind = OpKind::Iota}, {}, shape);
+  tensor->op.symbols = indexSymbols(tensor->shape());
+  if (!isEmpty(tensor)) tensor->op.expr = formula(tensor->op.symbols);
+  return tensor;
+}
+
+Tensor* sizeValue(Fusion& fusion, const Expr& size) {
+  if (size.isConstant()) return constant(fusion, size.constant(), DType::Int64);
+  return iota(fusion, {}, [&](const Indices&) { return size; });
+}
+
+Tensor* math(Math function, std::vector<Tensor*> operands) {
+  const MathInfo& about = info(function);
+  FUSER_CHECK(count(operands) == about.arity, about.name, " takes ", about.arity, " operands, but ",
+              operands.size(), " were given");
+  Fusion& fusion = operands[0]->fusion;
+  int rank = 0;
+  for (const Tensor* operand : operands) {
+    FUSER_CHECK(!isNarrowFloat(operand->dtype()) && operand->type.tuple == Tuple::None, about.name,
+                ": cast ", describe(operand), " to float32 first");
+    rank = std::max(rank, operand->rank());
+  }
+  Shape shape(rank, 1);
+  for (const Tensor* operand : operands) {
+    for (int i = 0; i < operand->rank(); ++i) {
+      Expr& extent = shape[rank - operand->rank() + i];
+      const Expr own = operand->extent(i);
+      FUSER_CHECK(extent == 1 || own == 1 || fusion.sizes.isEqual(extent, own), about.name,
+                  ": the shapes of ", join(operands, " and ", describe), " do not broadcast");
+      if (extent == 1 || (own != 1 && own.isConstant())) extent = own;
+    }
+  }
+  for (Tensor*& operand : operands) {
+    if (operand->rank() == 0) continue;  // it has no axes to line up
+    std::vector<int> leading;
+    for (int i = operand->rank(); i < rank; ++i) leading.push_back(count(leading));
+    operand = unsqueeze(operand, leading);
+  }
+  const DType dtype = about.predicate ? DType::Bool : operands.back()->dtype();
+  return fusion.make(dtype, {.kind = OpKind::Math, .math = function}, std::move(operands), shape);
+}
+
+Tensor* cast(Tensor* tensor, DType dtype) { return castAs(tensor, dtype, false); }
+
+Tensor* castOptionally(Tensor* tensor, DType dtype) {
+  return castAs(tensor, dtype, isNarrowFloat(dtype) && tensor->dtype() == DType::Float);
+}
+
+void insistOnRounding(Tensor* tensor) {
+  std::vector<Tensor*> pending = {tensor};
+  std::unordered_set<const Tensor*> seen;
+  while (!pending.empty()) {
+    Tensor* next = pending.back();
+    pending.pop_back();
+    if (!seen.insert(next).second) continue;
+    if (next->op.kind == OpKind::Cast && isNarrowFloat(next->dtype())) {
+      next->op.optional = false;
+    } else if (next->op.kind >= OpKind::Copy ||
+               (next->op.kind == OpKind::Cast && isNarrowFloat(next->operands[0]->dtype()))) {
+      appendAll(pending, next->operands);
+    }
+  }
+}
+
+Tensor* checkIndex(Tensor* index, const Expr& extent) {
+  FUSER_CHECK(index->type == DType::Int64, "check_index: ", describe(index), " is not int64");
+  return index->fusion.make(DType::Int64, {.kind = OpKind::CheckIndex, .expr = extent}, {index},
+                            index->shape());
+}
+
+Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes) {
+  Fusion& fusion = tensor->fusion;
+  FUSER_CHECK(!isNarrowFloat(tensor->dtype()), "reduce: cast ", describe(tensor),
+              " to float32 first");
+  Shape kept = tensor->shape();
+  bool reducesAny = false;
+  bool reducesNothing = false;  // over an axis of extent 0
+  for (const int axis : axes) {
+    FUSER_CHECK(axis >= 0 && axis < tensor->rank(), "reduce: ", describe(tensor), " has no axis ",
+                axis);
+    reducesAny |= kept[axis] != 1;
+    reducesNothing |= kept[axis] == 0;
+    kept[axis] = 1;
+  }
+  const Type type(tensor->dtype(), tupleOf(reducer));
+  if (reducesNothing) {
+    const bool logical = type == DType::Bool;
+    FUSER_SUPPORTED(reducer <= Reducer::Prod || logical, "this reduction has no identity");
+    const bool one = reducer == Reducer::Prod || reducer == Reducer::Min;
+    return full(fusion, kept, int64_t{one ? 1 : 0}, type.dtype);
+  }
+  if (!reducesAny && type.tuple == Tuple::None) return tensor;
+
+  std::vector<Tensor*> operands = {tensor};
+  if (type.tuple == Tuple::Indexed) operands.push_back(positionsAlong(tensor, axes));
+  Tensor* result =
+      fusion.make(type, {.kind = OpKind::Reduce, .reducer = reducer}, operands, tensor->shape());
+  for (const int axis : axes) {
+    if (!result->logical[axis]->isBroadcast()) result->logical[axis]->kind = IdKind::Reduction;
+  }
+  return result;
+}
+
+Tensor* field(Tensor* tuple, int position) {
+  const Tuple kind = tuple->type.tuple;
+  FUSER_CHECK(kind != Tuple::None && position >= 0 && position < (kind == Tuple::Moments ? 3 : 2),
+              "field: ", describe(tuple), " has no field ", position);
+  const DType dtype = kind == Tuple::Indexed && position == 1 ? DType::Int64 : tuple->dtype();
+  return tuple->fusion.make(dtype, {.kind = OpKind::Field, .position = position}, {tuple},
+                            tuple->shape());
+}
+
+}  // namespace fuser
