@@ -9,6 +9,9 @@
 
 namespace fuser {
 
+// The variable's value, or nothing if it is not set.
+std::string_view environment(const char* variable);
+
 // Each reads its variable anew, so a process may change them as it runs.
 bool emulationEnabled();  // TORCH_FUSER_EMULATE
 bool strictEnabled();     // TORCH_FUSER_STRICT
@@ -16,6 +19,9 @@ bool strictEnabled();     // TORCH_FUSER_STRICT
 // Prints `text()` to standard error if TORCH_FUSER_DEBUG names the stage. The stages are program,
 // ir, segments, schedule, ids, cuda and launch.
 void debugPrint(std::string_view stage, const std::function<std::string()>& text);
+
+// To standard error, for a fault of the set-up that no result depends on.
+void printWarning(const std::string& message);
 
 // False if TORCH_FUSER_DISABLE names the optimization, which exists to measure and to bisect.
 bool optimizationEnabled(std::string_view name);

@@ -1,0 +1,38 @@
+// What an emulated kernel asks of the emulator. Both sides compile this file, so it uses only the
+// language's own types. It is pasted before each kernel, where `#pragma once` means nothing.
+#ifndef FUSER_EMULATOR_CALLS_H
+#define FUSER_EMULATOR_CALLS_H
+
+struct EmulatorCalls {
+  struct Position {
+    unsigned x, y, z;
+  };
+  // Of the thread that is running.
+  Position thread, block, threads, blocks;
+
+  void (*read)(void* value, const void* address, int bytes, int alignment);
+  void (*write)(void* address, const void* value, int bytes, int alignment);
+  char* (*dynamicShared)();
+  char* (*staticShared)(const void* owner, int bytes);
+  void (*startCopy)(void* shared, const void* global, int bytes);
+  void (*waitCopies)();
+  void (*failIndexCheck)(long long index, long long extent);
+
+  void (*syncBlock)(int line);
+  unsigned (*shuffle)(unsigned lanes, unsigned word, int keptBits, int flippedBits);
+
+  void (*openCluster)();
+  void (*awaitCluster)();
+  void (*openMailbox)(void* mailbox);
+  void (*expectBytes)(void* mailbox, unsigned bytes);
+  void (*sendToPeer)(unsigned rank, void* slot, unsigned word, void* mailbox);
+  void (*awaitMailbox)(void* mailbox, unsigned parity);
+};
+
+// All that a kernel's library exports, under the name fuserKernel.
+struct EmulatedEntry {
+  int parameters;
+  void (*runThread)(const EmulatorCalls* calls, const void* arguments);
+};
+
+#endif

@@ -1,0 +1,191 @@
+// The emulator's twin of intrinsics.cuh, which says what each function does.
+
+static const EmulatorCalls* emulator;
+
+#define __device__
+#define __forceinline__ inline
+#define threadIdx (emulator->thread)
+#define blockIdx (emulator->block)
+#define blockDim (emulator->threads)
+#define gridDim (emulator->blocks)
+
+#define FUSER_DEVICE inline
+#define FUSER_KERNEL(threads, blocks) static void
+#define FUSER_UNROLL
+#define FUSER_UNROLL_BY(factor)
+#define FUSER_NO_UNROLL
+
+// ---- The entry point
+
+template <class... Parameters>
+constexpr int countParameters(void (*)(Parameters...)) {
+  return sizeof...(Parameters);
+}
+
+// A braced list is evaluated from left to right, and a call's arguments are not.
+struct OrderedCall {
+  template <class... Parameters>
+  __attribute__((always_inline)) OrderedCall(void (*kernel)(Parameters...), Parameters... values) {
+    kernel(values...);
+  }
+};
+
+template <class... Parameters>
+inline void callKernel(void (*kernel)(Parameters...), [[maybe_unused]] const uint64_t* slot) {
+  OrderedCall{kernel, *reinterpret_cast<const Parameters*>(slot++)...};
+}
+
+#define FUSER_ENTRY(kernel)                                                                     \
+  static void runThread(const EmulatorCalls* calls, const void* arguments) {                    \
+    emulator = calls;                                                                           \
+    callKernel(kernel, static_cast<const uint64_t*>(arguments));                                \
+  }                                                                                             \
+  extern "C" __attribute__((visibility("default"))) const EmulatedEntry fuserKernel = {         \
+      countParameters(kernel), runThread};
+
+// ---- CUDA's math library
+
+#define FUSER_LIBM_1(name)        \
+  extern "C" double name(double); \
+  extern "C" float name##f(float);
+#define FUSER_LIBM_2(name)                \
+  extern "C" double name(double, double); \
+  extern "C" float name##f(float, float);
+// clang-format off
+FUSER_LIBM_1(acos) FUSER_LIBM_1(acosh) FUSER_LIBM_1(asin) FUSER_LIBM_1(asinh) FUSER_LIBM_1(atan)
+FUSER_LIBM_1(atanh) FUSER_LIBM_1(cbrt) FUSER_LIBM_1(ceil) FUSER_LIBM_1(cos) FUSER_LIBM_1(cosh)
+FUSER_LIBM_1(erf) FUSER_LIBM_1(erfc) FUSER_LIBM_1(exp) FUSER_LIBM_1(exp2) FUSER_LIBM_1(exp10)
+FUSER_LIBM_1(expm1) FUSER_LIBM_1(fabs) FUSER_LIBM_1(floor) FUSER_LIBM_1(lgamma) FUSER_LIBM_1(log)
+FUSER_LIBM_1(log10) FUSER_LIBM_1(log1p) FUSER_LIBM_1(log2) FUSER_LIBM_1(nearbyint)
+FUSER_LIBM_1(rint) FUSER_LIBM_1(round) FUSER_LIBM_1(sin) FUSER_LIBM_1(sinh) FUSER_LIBM_1(sqrt)
+FUSER_LIBM_1(tan) FUSER_LIBM_1(tanh) FUSER_LIBM_1(tgamma) FUSER_LIBM_1(trunc)
+FUSER_LIBM_2(atan2) FUSER_LIBM_2(copysign) FUSER_LIBM_2(fmax) FUSER_LIBM_2(fmin) FUSER_LIBM_2(fmod)
+FUSER_LIBM_2(hypot) FUSER_LIBM_2(nextafter) FUSER_LIBM_2(pow) FUSER_LIBM_2(remainder)
+extern "C" double fma(double, double, double);
+// clang-format on
+extern "C" float fmaf(float, float, float);
+extern "C" void* memcpy(void*, const void*, decltype(sizeof(0)));
+
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline float rsqrtf(float x) { return static_cast<float>(rsqrt(x)); }
+#define isnan(x) (__builtin_isnan(x) != 0)
+#define isinf(x) (__builtin_isinf(x) != 0)
+#define isfinite(x) (__builtin_isfinite(x) != 0)
+#define signbit(x) (__builtin_signbit(x) != 0)
+
+// ---- Numbers
+
+template <class To, class From>
+inline To bitCast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+inline float flushSubnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline float ex2Approx(float x) { return flushSubnormal(exp2f(x)); }
+inline float rcpApprox(float x) { return flushSubnormal(1 / flushSubnormal(x)); }
+inline float rsqrtApprox(float x) { return rsqrtf(x); }
+inline float lg2Approx(float x) { return log2f(x); }
+inline float tanhApprox(float x) { return tanhf(x); }
+inline float divApprox(float a, float b) { return a / b; }
+
+inline float maxNan(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a > b || (a == b && signbit(b)) ? a : b;
+}
+
+inline float minNan(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a < b || (a == b && signbit(a)) ? a : b;
+}
+
+inline uint32_t mulHigh(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+
+inline float unpackHalf(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000u) << 16, rest = (bits & 0x7fffu) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return bitCast<float>(sign | 0x7f800000 | rest);
+  return bitCast<float>(sign | rest) * 0x1p112f;  // the difference between the exponents' biases
+}
+
+// Drops the low bits, rounding to nearest, ties to even.
+inline uint32_t roundAwayBits(uint32_t bits, int dropped) {
+  return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
+inline uint32_t halfBits(float x) {
+  if (x != x) return 0x7fff;
+  const uint32_t sign = bitCast<uint32_t>(x) >> 16 & 0x8000;
+  const float size = fabsf(x);
+  if (size >= 65520.0f) return sign | 0x7c00;
+  if (size < 0x1p-14f) return sign | static_cast<uint32_t>(rintf(size * 0x1p24f));
+  return sign | roundAwayBits(bitCast<uint32_t>(size) - (112u << 23), 13);
+}
+
+inline uint32_t bfloat16Bits(float x) {
+  return x != x ? 0x7fff : roundAwayBits(bitCast<uint32_t>(x), 16);
+}
+
+inline uint32_t packHalves(float low, float high) { return halfBits(low) | halfBits(high) << 16; }
+
+inline uint32_t packBFloat16s(float low, float high) {
+  return bfloat16Bits(low) | bfloat16Bits(high) << 16;
+}
+
+inline void makeOpaque(uint32_t&) {}
+
+// ---- Memory
+
+template <class T>
+inline T readMemory(const T* address) {
+  T value;
+  emulator->read(&value, address, sizeof(T), alignof(T));
+  return value;
+}
+
+template <class T>
+inline void writeMemory(T* address, const T& value) {
+  emulator->write(address, &value, sizeof(T), alignof(T));
+}
+
+inline char* dynamicShared() { return emulator->dynamicShared(); }
+
+template <class T, int Count, class Owner>
+inline T* staticShared() {
+  static char identity;
+  return reinterpret_cast<T*>(emulator->staticShared(&identity, sizeof(T) * Count));
+}
+
+template <int Bytes>
+inline void startCopy(void* shared, const void* global) {
+  emulator->startCopy(shared, global, Bytes);
+}
+
+inline void waitCopies() { emulator->waitCopies(); }
+inline void failIndexCheck(int64_t index, int64_t extent) { emulator->failIndexCheck(index, extent); }
+
+// ---- Warps and blocks
+
+inline void syncBlock(int line = __builtin_LINE()) { emulator->syncBlock(line); }
+
+inline uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
+  return emulator->shuffle(lanes, word, ~0, distance);
+}
+
+inline uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
+  return emulator->shuffle(lanes, word, ~(width - 1), 0);
+}
+
+// ---- Clusters
+
+inline void openCluster() { emulator->openCluster(); }
+inline void awaitCluster() { emulator->awaitCluster(); }
+inline void openMailbox(uint64_t* mailbox) { emulator->openMailbox(mailbox); }
+inline void publishMailboxes() {}
+inline void expectBytes(uint64_t* mailbox, uint32_t bytes) { emulator->expectBytes(mailbox, bytes); }
+
+inline void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
+  emulator->sendToPeer(rank, slot, word, mailbox);
+}
+
+inline void awaitMailbox(uint64_t* mailbox, uint32_t parity) {
+  emulator->awaitMailbox(mailbox, parity);
+}

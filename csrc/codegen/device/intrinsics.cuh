@@ -1,0 +1,180 @@
+// Every instruction and keyword that only a GPU has. host_intrinsics.cuh is the emulator's twin of
+// this file, and all other headers serve both. Needs sm_80; the cluster functions need sm_90.
+
+#define FUSER_DEVICE __device__ __forceinline__
+#define FUSER_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define FUSER_PRAGMA(text) _Pragma(#text)
+#define FUSER_UNROLL FUSER_PRAGMA(unroll)
+#define FUSER_UNROLL_BY(factor) FUSER_PRAGMA(unroll factor)
+#define FUSER_NO_UNROLL FUSER_PRAGMA(unroll 1)
+
+// ---- Numbers
+
+template <class To, class From>
+FUSER_DEVICE To bitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+#define FUSER_UNARY(name, instruction)               \
+  FUSER_DEVICE float name(float x) {                 \
+    float y;                                         \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));  \
+    return y;                                        \
+  }
+#define FUSER_BINARY(name, instruction)                         \
+  FUSER_DEVICE float name(float a, float b) {                   \
+    float y;                                                    \
+    asm(instruction " %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); \
+    return y;                                                   \
+  }
+
+// These two take subnormal arguments and results for zero, which makes each one instruction.
+FUSER_UNARY(ex2Approx, "ex2.approx.ftz.f32")
+FUSER_UNARY(rcpApprox, "rcp.approx.ftz.f32")
+FUSER_UNARY(rsqrtApprox, "rsqrt.approx.f32")
+FUSER_UNARY(lg2Approx, "lg2.approx.f32")
+FUSER_UNARY(tanhApprox, "tanh.approx.f32")
+FUSER_BINARY(divApprox, "div.full.f32")
+// NaN wins, and +0 is greater than -0.
+FUSER_BINARY(maxNan, "max.NaN.f32")
+FUSER_BINARY(minNan, "min.NaN.f32")
+
+FUSER_DEVICE uint32_t mulHigh(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+
+FUSER_DEVICE float unpackHalf(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+FUSER_DEVICE uint32_t packHalves(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+FUSER_DEVICE uint32_t packBFloat16s(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// Makes the compiler forget what it knows of the word.
+FUSER_DEVICE void makeOpaque(uint32_t& word) { asm volatile("" : "+r"(word)); }
+
+// ---- Memory
+
+template <class T>
+FUSER_DEVICE T readMemory(const T* address) {
+  return *address;
+}
+
+template <class T>
+FUSER_DEVICE void writeMemory(T* address, const T& value) {
+  *address = value;
+}
+
+FUSER_DEVICE char* dynamicShared() {
+  extern __shared__ Access<16> dynamicSharedMemory[];
+  return reinterpret_cast<char*>(dynamicSharedMemory);
+}
+
+// One array of shared memory for each set of template arguments.
+template <class T, int Count, class Owner>
+FUSER_DEVICE T* staticShared() {
+  __shared__ T array[Count];
+  return array;
+}
+
+FUSER_DEVICE uint32_t sharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <int Bytes>
+FUSER_DEVICE void startCopy(void* shared, const void* global) {
+  if constexpr (Bytes == 16) {  // only this size can pass by the L1 cache
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(shared)),
+                 "l"(__cvta_generic_to_global(global))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(sharedAddress(shared)),
+                 "l"(__cvta_generic_to_global(global)), "n"(Bytes)
+                 : "memory");
+  }
+}
+
+// Waits for the copies that this thread has started.
+FUSER_DEVICE void waitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+FUSER_DEVICE void failIndexCheck(int64_t, int64_t) {
+  __assertfail("index out of bounds", "torch_fuser", 0, "checkIndex", sizeof(char));
+  __builtin_unreachable();
+}
+
+// ---- Warps and blocks
+
+FUSER_DEVICE void syncBlock() { __syncthreads(); }
+
+// `lanes` names all the threads that the warp has.
+FUSER_DEVICE uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
+  return __shfl_xor_sync(lanes, word, distance);
+}
+
+// The word of the first lane in this lane's group of `width`.
+FUSER_DEVICE uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
+  return __shfl_sync(lanes, word, 0, width);
+}
+
+// ---- Clusters
+//
+// A mailbox is an mbarrier in shared memory. A round of it ends when one thread has said how many
+// bytes to expect and peers have sent that many, in either order.
+
+// Tells the peers that this block runs and has opened its mailboxes.
+FUSER_DEVICE void openCluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FUSER_DEVICE void awaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+FUSER_DEVICE void openMailbox(uint64_t* mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(sharedAddress(mailbox)) : "memory");
+}
+
+// Orders this thread's openMailbox calls before its openCluster, which alone orders nothing.
+FUSER_DEVICE void publishMailboxes() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+FUSER_DEVICE void expectBytes(uint64_t* mailbox, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(mailbox)),
+               "r"(bytes)
+               : "memory");
+}
+
+FUSER_DEVICE uint32_t peerAddress(const void* pointer, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(sharedAddress(pointer)), "r"(rank));
+  return address;
+}
+
+// Writes to the peer's copy of `slot`, and counts 4 bytes in the peer's copy of `mailbox`.
+FUSER_DEVICE void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   peerAddress(slot, rank)),
+               "r"(word), "r"(peerAddress(mailbox, rank))
+               : "memory");
+}
+
+// Waits for the end of the latest even (0) or odd (1) round.
+FUSER_DEVICE void awaitMailbox(uint64_t* mailbox, uint32_t parity) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(sharedAddress(mailbox)), "r"(parity)
+        : "memory");
+  } while (!done);
+}

@@ -1,0 +1,75 @@
+#include "support/options.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "support/containers.h"
+#include "support/text.h"
+
+namespace fuser {
+namespace {
+
+constexpr std::array<std::string_view, 7> kStages = {"program", "ir",   "segments", "schedule",
+                                                     "ids",     "cuda", "launch"};
+
+bool isOn(const char* variable) {
+  const std::string_view value = environment(variable);
+  return !value.empty() && value != "0" && value != "false" && value != "off";
+}
+
+// "a, b" gives a and b.
+std::vector<std::string_view> namesIn(std::string_view list) {
+  std::vector<std::string_view> names;
+  while (!list.empty()) {
+    const size_t length = std::min(list.find_first_of(", "), list.size());
+    if (length > 0) names.push_back(list.substr(0, length));
+    list.remove_prefix(std::min(length + 1, list.size()));
+  }
+  return names;
+}
+
+void warnOfUnknownStages(const std::vector<std::string_view>& names) {
+  static std::atomic<bool> warned{false};
+  for (const std::string_view name : names) {
+    if (contains(kStages, name) || warned.exchange(true)) continue;
+    printWarning(str("TORCH_FUSER_DEBUG names '", name, "', but the stages are ", join(kStages)));
+  }
+}
+
+}  // namespace
+
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value == nullptr ? "" : value;
+}
+
+bool emulationEnabled() { return isOn("TORCH_FUSER_EMULATE"); }
+bool strictEnabled() { return isOn("TORCH_FUSER_STRICT"); }
+
+void debugPrint(std::string_view stage, const std::function<std::string()>& text) {
+  const std::vector<std::string_view> names = namesIn(environment("TORCH_FUSER_DEBUG"));
+  warnOfUnknownStages(names);
+  if (!contains(names, stage)) return;
+  // One write, so that the output of several threads does not mix.
+  std::string output = str("==== ", stage, " ====\n", text());
+  if (!output.ends_with('\n')) output += '\n';
+  std::fputs(output.c_str(), stderr);
+}
+
+void printWarning(const std::string& message) {
+  std::fputs(str("torch_fuser: warning: ", message, "\n").c_str(), stderr);
+}
+
+bool optimizationEnabled(std::string_view name) {
+  return !contains(namesIn(environment("TORCH_FUSER_DISABLE")), name);
+}
+
+Stats& stats() {
+  static Stats counters;
+  return counters;
+}
+
+}  // namespace fuser
