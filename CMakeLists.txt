@@ -35,7 +35,14 @@ foreach(folder support ir id_model program passes scheduler segmenter lowering c
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   list(APPEND core_sources ${sources})
 endforeach()
-add_library(fuser_core STATIC ${core_sources})
+file(GLOB device_headers CONFIGURE_DEPENDS csrc/codegen/device/*)
+add_custom_command(
+  OUTPUT prelude.cpp
+  COMMAND ${CMAKE_COMMAND} -DHEADERS=${PROJECT_SOURCE_DIR}/csrc/codegen/device -DOUTPUT=prelude.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS cmake/embed.cmake ${device_headers}
+  COMMENT "Embedding the device headers")
+add_library(fuser_core STATIC ${core_sources} prelude.cpp)
 target_include_directories(fuser_core PUBLIC csrc)
 target_link_libraries(fuser_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 target_precompile_headers(fuser_core PRIVATE
