@@ -58,8 +58,6 @@ constexpr MathInfo kTable[] = {
     {Math::FastTanh, "fastTanh", 1, 2},
     {Math::Maximum, "maximum", 2, 1},
     {Math::Minimum, "minimum", 2, 1},
-    {Math::Fmax, "fmax", 2, 1},
-    {Math::Fmin, "fmin", 2, 1},
     {Math::Less, "less", 2, 1, true},
     {Math::LessEqual, "lessEqual", 2, 1, true},
     {Math::Equal, "equal", 2, 1, true},

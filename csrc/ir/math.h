@@ -58,8 +58,6 @@ enum class Math : uint8_t {
   FastTanh,  // good to 11 bits
   Maximum,   // NaN wins
   Minimum,
-  Fmax,  // NaN loses
-  Fmin,
   Less,
   LessEqual,
   Equal,

@@ -81,6 +81,7 @@ struct Program {
     std::optional<std::vector<int>> order;  // its axes, from the outermost in memory
   };
 
+  DType defaultDType = DType::Float;  // not in the text: the caller's torch.get_default_dtype()
   bool eagerRounding = false;
   int valueCount = 0;
   int writtenCount = 0;
@@ -96,6 +97,7 @@ Program parseProgram(std::string_view text);
 // Text that parses to the same program.
 std::string toString(const Program& program);
 std::string toString(const Operand& operand);
+std::string toString(ValueKind kind);
 // The dtype with PyTorch's name `name`, such as "bfloat16".
 std::optional<DType> findDType(std::string_view name);
 

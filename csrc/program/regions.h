@@ -37,8 +37,8 @@ struct OpGraph {
     std::vector<std::pair<std::string, Operand>> keywords;
     // One for each tensor of a tuple or list, in order; Program::Statement::kUnused for none.
     std::vector<int> results;
-    std::string device;   // of its results; ops on different devices never share a region
-    std::string refusal;  // if not empty, why the front end leaves the node to PyTorch
+    std::string device;    // of its results; ops on different devices never share a region
+    std::string refusal;   // if not empty, why the front end leaves the node to PyTorch
     bool barrier = false;  // it has side effects: it is left to PyTorch, and nothing moves past it
     bool aliases = false;  // it is left to PyTorch, and a result may be a view of its first operand
     bool copies = false;   // an op that may return a view (reshape, contiguous, to) does not here

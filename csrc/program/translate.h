@@ -15,8 +15,8 @@ struct Program;
 using ScalarInput = std::variant<Expr, Tensor*>;
 
 // Adds the program's ops, outputs and writes to the fusion, setting `fusion.statement` as it goes.
-// A tensor is an Input, whose layout has its strides, or an Argument for a 0-dim tensor on the host.
-// Throws Unsupported for whatever PyTorch should run, which includes all that eager refuses.
+// A tensor is an Input, whose layout has its strides, or an Argument for a 0-dim tensor on the
+// host. Throws Unsupported for whatever PyTorch should run, which includes all that eager refuses.
 void translate(const Program& program, Fusion& fusion, const std::vector<Tensor*>& tensors,
                const std::vector<ScalarInput>& scalars);
 

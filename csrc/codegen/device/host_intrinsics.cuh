@@ -35,22 +35,24 @@ inline void callKernel(void (*kernel)(Parameters...), [[maybe_unused]] const uin
   OrderedCall{kernel, *reinterpret_cast<const Parameters*>(slot++)...};
 }
 
-#define FUSER_ENTRY(kernel)                                                                     \
-  static void runThread(const EmulatorCalls* calls, const void* arguments) {                    \
-    emulator = calls;                                                                           \
-    callKernel(kernel, static_cast<const uint64_t*>(arguments));                                \
-  }                                                                                             \
-  extern "C" __attribute__((visibility("default"))) const EmulatedEntry fuserKernel = {         \
-      countParameters(kernel), runThread};
+#define FUSER_ENTRY(kernel)                                                  \
+  static void runThread(const EmulatorCalls* calls, const void* arguments) { \
+    emulator = calls;                                                        \
+    callKernel(kernel, static_cast<const uint64_t*>(arguments));             \
+  }                                                                          \
+  extern "C" __attribute__((visibility("default")))                          \
+  const EmulatedEntry fuserKernel = {countParameters(kernel), runThread};
 
 // ---- CUDA's math library
 
-#define FUSER_LIBM_1(name)        \
-  extern "C" double name(double); \
-  extern "C" float name##f(float);
+#define FUSER_LIBM_1(name)         \
+  extern "C" double name(double);  \
+  extern "C" float name##f(float); \
+  inline float name(float x) { return name##f(x); }
 #define FUSER_LIBM_2(name)                \
   extern "C" double name(double, double); \
-  extern "C" float name##f(float, float);
+  extern "C" float name##f(float, float); \
+  inline float name(float a, float b) { return name##f(a, b); }
 // clang-format off
 FUSER_LIBM_1(acos) FUSER_LIBM_1(acosh) FUSER_LIBM_1(asin) FUSER_LIBM_1(asinh) FUSER_LIBM_1(atan)
 FUSER_LIBM_1(atanh) FUSER_LIBM_1(cbrt) FUSER_LIBM_1(ceil) FUSER_LIBM_1(cos) FUSER_LIBM_1(cosh)
@@ -66,8 +68,10 @@ extern "C" double fma(double, double, double);
 extern "C" float fmaf(float, float, float);
 extern "C" void* memcpy(void*, const void*, decltype(sizeof(0)));
 
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return static_cast<float>(rsqrt(x)); }
+inline float rsqrt(float x) { return rsqrtf(x); }
 #define isnan(x) (__builtin_isnan(x) != 0)
 #define isinf(x) (__builtin_isinf(x) != 0)
 #define isfinite(x) (__builtin_isfinite(x) != 0)
@@ -84,6 +88,7 @@ inline float flushSubnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0
 inline float ex2Approx(float x) { return flushSubnormal(exp2f(x)); }
 inline float rcpApprox(float x) { return flushSubnormal(1 / flushSubnormal(x)); }
 inline float rsqrtApprox(float x) { return rsqrtf(x); }
+inline float sqrtApprox(float x) { return sqrtf(x); }
 inline float lg2Approx(float x) { return log2f(x); }
 inline float tanhApprox(float x) { return tanhf(x); }
 inline float divApprox(float a, float b) { return a / b; }
@@ -160,7 +165,9 @@ inline void startCopy(void* shared, const void* global) {
 }
 
 inline void waitCopies() { emulator->waitCopies(); }
-inline void failIndexCheck(int64_t index, int64_t extent) { emulator->failIndexCheck(index, extent); }
+inline void failIndexCheck(int64_t index, int64_t extent) {
+  emulator->failIndexCheck(index, extent);
+}
 
 // ---- Warps and blocks
 
@@ -180,7 +187,9 @@ inline void openCluster() { emulator->openCluster(); }
 inline void awaitCluster() { emulator->awaitCluster(); }
 inline void openMailbox(uint64_t* mailbox) { emulator->openMailbox(mailbox); }
 inline void publishMailboxes() {}
-inline void expectBytes(uint64_t* mailbox, uint32_t bytes) { emulator->expectBytes(mailbox, bytes); }
+inline void expectBytes(uint64_t* mailbox, uint32_t bytes) {
+  emulator->expectBytes(mailbox, bytes);
+}
 
 inline void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
   emulator->sendToPeer(rank, slot, word, mailbox);

@@ -35,6 +35,7 @@ FUSER_DEVICE To bitCast(From from) {
 FUSER_UNARY(ex2Approx, "ex2.approx.ftz.f32")
 FUSER_UNARY(rcpApprox, "rcp.approx.ftz.f32")
 FUSER_UNARY(rsqrtApprox, "rsqrt.approx.f32")
+FUSER_UNARY(sqrtApprox, "sqrt.approx.f32")
 FUSER_UNARY(lg2Approx, "lg2.approx.f32")
 FUSER_UNARY(tanhApprox, "tanh.approx.f32")
 FUSER_BINARY(divApprox, "div.full.f32")

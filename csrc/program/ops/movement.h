@@ -1,0 +1,25 @@
+// What the view, resize and indexing families share.
+#pragma once
+
+#include "program/op_call.h"
+
+namespace fuser {
+
+// Elements start, start + step, ... of one axis. All exist.
+struct Window {
+  int axis = 0;
+  Expr start;
+  Expr length;
+  int64_t step = 1;
+};
+
+// The window that the operands dim, start, end and step name, from position `first` on. Bounds are
+// clamped as in Python.
+Window sliceWindow(const OpCall& call, const Shape& shape, int first);
+// The same for the operands dim and index.
+Window selectWindow(const OpCall& call, const Shape& shape, int first);
+
+// An axis of a tensor that must have one.
+int realAxis(const OpCall& call, int position, int rank);
+
+}  // namespace fuser

@@ -1,0 +1,45 @@
+// The first two steps of the region finder: what each node is to it, and where each one goes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "program/regions.h"
+
+namespace fuser {
+
+enum class NodeUse : uint8_t {
+  Dead,     // fusible, but nothing reads it
+  Outside,  // left to PyTorch
+  Fused,    // in exactly one region
+  Write,    // likewise
+  Free      // copied into each region that reads it, and kept outside too if it is needed there
+};
+
+struct NodeFacts {
+  NodeUse use = NodeUse::Outside;
+  std::string reason;  // if Outside
+  const OpDefinition* op = nullptr;
+  std::vector<Operand> operands;  // unless Outside, one for each parameter
+  std::vector<int> reads;         // values
+  bool isView = false;
+  bool isBarrier = false;
+  // Nothing moves between stretches. A barrier starts one, and so does a change of device.
+  int stretch = 0;
+
+  bool isInRegion() const { return use == NodeUse::Fused || use == NodeUse::Write; }
+};
+
+struct GraphFacts {
+  std::vector<NodeFacts> nodes;
+  std::vector<int> producers;  // by value: a node, or -1
+  std::vector<int> bases;      // by value: the value whose memory it is a view of, or itself
+  std::vector<bool> isTensor;  // by value
+};
+
+GraphFacts classifyNodes(const OpGraph& graph);
+
+// The gap of each node. A node left to PyTorch runs right after the region of its gap.
+std::vector<int> placeNodes(const GraphFacts& facts);
+
+}  // namespace fuser
