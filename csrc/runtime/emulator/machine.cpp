@@ -1,0 +1,399 @@
+#include "runtime/emulator/machine.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <exception>
+#include <map>
+#include <vector>
+
+#include "runtime/emulator/fiber.h"
+#include "runtime/emulator/finding.h"
+#include "runtime/emulator/shared_memory.h"
+#include "support/containers.h"
+
+namespace fuser::emulator {
+namespace {
+
+enum class Status : uint8_t { Ready, AtBarrier, AtShuffle, AtCluster, AtMailbox, Ended };
+
+struct Block;
+
+struct Thread {
+  Fiber fiber;
+  Block* block = nullptr;
+  int number = 0;  // within the block
+  EmulatorCalls::Position position{};
+  Status status = Status::Ready;
+  bool openedCluster = false;
+  bool awaitedCluster = false;
+  std::vector<std::pair<void*, int>> copies;  // in flight
+};
+
+using Waiters = std::vector<Thread*>;
+
+struct Warp {
+  // Shuffles alternate between two sets, as a fast lane may begin the next before all have read.
+  std::array<std::array<uint32_t, kWarpSize>, 2> words{};
+  int turn = 0;
+  Waiters waiters;
+};
+
+struct Mailbox {
+  struct Message {
+    void* slot;
+    int sender;
+    uint32_t senderEpoch;
+  };
+  int64_t round = 0;
+  bool announced = false;  // expectBytes has been called in this round
+  int64_t missingBytes = 0;
+  std::vector<Message> arriving;  // in this round
+  std::vector<Message> arrived;   // in the last, until a thread has waited for them
+  Waiters waiters;
+};
+
+struct Block {
+  Block(int sharedBytes, int sharedLimit) : shared(sharedBytes, sharedLimit) {}
+
+  int rank = 0;
+  EmulatorCalls::Position position{};
+  SharedMemory shared;
+  std::vector<Warp> warps;
+  int liveThreads = 0;
+  Waiters atBarrier;
+  int barrierLine = 0;
+  std::map<void*, Mailbox> mailboxes;
+  // For each peer, the epoch it was in when it last sent to us. Its earlier accesses are over.
+  std::vector<uint32_t> peerEpochs;
+};
+
+// A thread runs until it ends or must wait for others. When none can run and some have not ended,
+// they would hang a GPU, or worse.
+class Machine {
+ public:
+  Machine(const KernelSource& kernel, const EmulatedEntry& entry, const Device& device,
+          const Launch& launch, WrittenBytes& written)
+      : kernel_(kernel),
+        entry_(entry),
+        launch_(launch),
+        global_(launch.regions, written),
+        blockThreads_(kernel.threadsX * kernel.threadsY),
+        threads_(static_cast<size_t>(blockThreads_) * kernel.clusterBlocks) {
+    for (int rank = 0; rank < kernel.clusterBlocks; ++rank) {
+      Block& block = blocks_.emplace_back(kernel.sharedBytes, device.sharedBytesPerBlock);
+      block.rank = rank;
+      block.warps.resize(ceilDiv(blockThreads_, kWarpSize));
+    }
+    for (int i = 0; i < count(threads_); ++i) {
+      Thread& thread = threads_[i];
+      thread.block = &blocks_[i / blockThreads_];
+      thread.number = i % blockThreads_;
+      thread.position =
+          position(thread.number % kernel.threadsX, thread.number / kernel.threadsX, 0);
+    }
+    calls_.threads = position(kernel.threadsX, kernel.threadsY, 1);
+    calls_.blocks = position(launch.blocksX, launch.blocksY, 1);
+    bind<&Machine::read>(calls_.read);
+    bind<&Machine::write>(calls_.write);
+    calls_.dynamicShared = SharedMemory::dynamicArray;
+    bind<&Machine::staticShared>(calls_.staticShared);
+    bind<&Machine::startCopy>(calls_.startCopy);
+    bind<&Machine::waitCopies>(calls_.waitCopies);
+    bind<&Machine::failIndexCheck>(calls_.failIndexCheck);
+    bind<&Machine::syncBlock>(calls_.syncBlock);
+    bind<&Machine::shuffle>(calls_.shuffle);
+    bind<&Machine::openCluster>(calls_.openCluster);
+    bind<&Machine::awaitCluster>(calls_.awaitCluster);
+    bind<&Machine::openMailbox>(calls_.openMailbox);
+    bind<&Machine::expectBytes>(calls_.expectBytes);
+    bind<&Machine::sendToPeer>(calls_.sendToPeer);
+    bind<&Machine::awaitMailbox>(calls_.awaitMailbox);
+  }
+
+  void run() {
+    running = this;
+    try {
+      for (int64_t y = 0; y < launch_.blocksY; ++y) {
+        for (int64_t x = 0; x < launch_.blocksX; x += kernel_.clusterBlocks) runCluster(x, y);
+      }
+    } catch (const Finding& finding) {
+      const auto [blockX, blockY, blockZ] = current_->block->position;
+      throw InternalError(str("emulator: in ", kernel_.name, ", thread (", current_->position.x,
+                              ", ", current_->position.y, ") of block (", blockX, ", ", blockY,
+                              ") ", finding.what()));
+    }
+  }
+
+ private:
+  static inline Machine* running = nullptr;
+
+  static EmulatorCalls::Position position(int64_t x, int64_t y, unsigned z) {
+    return {static_cast<unsigned>(x), static_cast<unsigned>(y), z};
+  }
+
+  // No exception can pass through a kernel's frames. The thread is left paused for good, and
+  // runCluster throws in its place.
+  template <auto Method, class Result, class... Arguments>
+  static void bind(Result (*&call)(Arguments...)) {
+    call = [](Arguments... arguments) -> Result {
+      try {
+        return (running->*Method)(arguments...);
+      } catch (...) {
+        running->failure_ = std::current_exception();
+      }
+      running->current_->fiber.pause();
+      std::terminate();
+    };
+  }
+
+  // ---- Scheduling
+
+  void runCluster(int64_t x, int64_t y) {
+    for (Block& block : blocks_) {
+      block.position = position(x + block.rank, y, 0);
+      block.shared.startBlock();
+      block.liveThreads = blockThreads_;
+      block.mailboxes.clear();
+      block.peerEpochs.assign(blocks_.size(), 0);
+    }
+    openedThreads_ = 0;
+    for (Thread& thread : threads_) {
+      thread.openedCluster = thread.awaitedCluster = false;
+      step(thread);
+      // Woken threads go first, so that few stacks are in use at once.
+      while (!ready_.empty()) {
+        Thread& next = *ready_.front();
+        ready_.pop_front();
+        step(next);
+      }
+    }
+    for (Thread& thread : threads_) {
+      current_ = &thread;
+      FUSER_EXPECT(thread.status == Status::Ended, describeHang(thread));
+    }
+  }
+
+  void step(Thread& thread) {
+    current_ = &thread;
+    calls_.thread = thread.position;
+    calls_.block = thread.block->position;
+    const bool ended = thread.fiber.resume(
+        [] { running->entry_.runThread(&running->calls_, running->launch_.arguments.data()); });
+    if (failure_) std::rethrow_exception(failure_);
+    if (!ended) return;
+    thread.status = Status::Ended;
+    FUSER_EXPECT(thread.copies.empty(), "ends without waiting for its asynchronous copies");
+    if (--thread.block->liveThreads > 0) return;
+    for (const auto& [address, mailbox] : thread.block->mailboxes) {
+      FUSER_EXPECT(mailbox.arriving.empty() && mailbox.arrived.empty(),
+                   "ends its block while a peer can still write to its shared memory");
+    }
+  }
+
+  void wait(Waiters& waiters, Status status) {
+    waiters.push_back(current_);
+    current_->status = status;
+    current_->fiber.pause();
+  }
+
+  void wake(Waiters& waiters) {
+    for (Thread* thread : waiters) {
+      thread->status = Status::Ready;
+      ready_.push_back(thread);
+    }
+    waiters.clear();
+  }
+
+  static std::string describeHang(const Thread& thread) {
+    switch (thread.status) {
+      case Status::AtBarrier:
+        return str("waits at a divergent barrier on line ", thread.block->barrierLine, ": only ",
+                   thread.block->atBarrier.size(), " threads of the block reach it");
+      case Status::AtShuffle:
+        return "waits at a divergent shuffle: not all the lanes of its warp reach it";
+      case Status::AtCluster:
+        return "waits at a divergent barrier: not all the threads of the cluster call openCluster";
+      default:
+        return "waits for a message that no peer sends";
+    }
+  }
+
+  // ---- Memory
+
+  SharedMemory& shared() const { return current_->block->shared; }
+
+  void read(void* value, const void* address, int bytes, int alignment) {
+    if (SharedMemory::owns(address)) {
+      shared().read(current_->number, value, address, bytes, alignment);
+    } else {
+      global_.checkRead(address, bytes, alignment);
+      std::memcpy(value, address, bytes);
+    }
+  }
+
+  void write(void* address, const void* value, int bytes, int alignment) {
+    if (SharedMemory::owns(address)) {
+      shared().write(current_->number, address, value, bytes, alignment);
+    } else {
+      global_.checkWrite(address, bytes, alignment);
+      std::memcpy(address, value, bytes);
+    }
+  }
+
+  char* staticShared(const void* owner, int bytes) {
+    if (!contains(staticOwners_, owner)) {
+      staticOwners_.push_back(owner);
+      for (Block& block : blocks_) block.shared.addStaticArray(bytes);
+    }
+    return SharedMemory::staticArray(indexOf(staticOwners_, owner));
+  }
+
+  void startCopy(void* to, const void* from, int bytes) {
+    global_.checkRead(from, bytes, bytes);
+    shared().startCopy(current_->number, to, from, bytes);
+    current_->copies.emplace_back(to, bytes);
+  }
+
+  void waitCopies() {
+    for (const auto& [address, bytes] : current_->copies) {
+      shared().finishCopy(current_->number, address, bytes);
+    }
+    current_->copies.clear();
+  }
+
+  void failIndexCheck(long long index, long long extent) const {
+    throw std::out_of_range(str("index ", index, " is out of bounds for a dimension with size ",
+                                extent, " in ", kernel_.name));
+  }
+
+  // ---- Warps and blocks
+
+  void syncBlock(int line) {
+    Block& block = *current_->block;
+    FUSER_EXPECT(block.atBarrier.empty() || block.barrierLine == line,
+                 "reaches a divergent barrier on line ", line, " while others wait on line ",
+                 block.barrierLine);
+    block.barrierLine = line;
+    if (count(block.atBarrier) + 1 < blockThreads_) {
+      wait(block.atBarrier, Status::AtBarrier);
+    } else {
+      block.shared.passBarrier();
+      wake(block.atBarrier);
+    }
+  }
+
+  unsigned shuffle(unsigned lanes, unsigned word, int keptBits, int flippedBits) {
+    const int lane = current_->number % kWarpSize;
+    const int width = std::min(kWarpSize, blockThreads_ - (current_->number - lane));
+    const int source = (lane & keptBits) ^ flippedBits;
+    FUSER_EXPECT(lanes == ~0U >> (kWarpSize - width) && source < width, "shuffles from lane ",
+                 source, " with the mask ", lanes, " in a warp of ", width, " lanes");
+    Warp& warp = current_->block->warps[current_->number / kWarpSize];
+    auto& words = warp.words[warp.turn];
+    words[lane] = word;
+    if (count(warp.waiters) + 1 < width) {
+      wait(warp.waiters, Status::AtShuffle);
+    } else {
+      warp.turn ^= 1;
+      wake(warp.waiters);
+    }
+    return words[source];
+  }
+
+  // ---- Clusters
+
+  void openCluster() {
+    FUSER_EXPECT(!current_->openedCluster, "calls openCluster twice");
+    current_->openedCluster = true;
+    if (++openedThreads_ == count(threads_)) wake(atCluster_);
+  }
+
+  void awaitCluster() {
+    FUSER_EXPECT(current_->openedCluster && !current_->awaitedCluster,
+                 "calls awaitCluster twice, or before openCluster");
+    current_->awaitedCluster = true;
+    if (openedThreads_ < count(threads_)) wait(atCluster_, Status::AtCluster);
+  }
+
+  void openMailbox(void* address) {
+    FUSER_EXPECT(!current_->openedCluster, "opens a mailbox after openCluster");
+    current_->block->mailboxes[address] = {};
+  }
+
+  static Mailbox& findMailbox(Block& block, void* address) {
+    const auto found = block.mailboxes.find(address);
+    FUSER_EXPECT(found != block.mailboxes.end(), "uses a mailbox that was not opened");
+    return found->second;
+  }
+
+  void endRoundIfComplete(Mailbox& mailbox) {
+    if (!mailbox.announced || mailbox.missingBytes != 0) return;
+    FUSER_EXPECT(mailbox.arrived.empty(), "ends a mailbox's round in a race with the round before");
+    mailbox.arrived.swap(mailbox.arriving);
+    mailbox.announced = false;
+    ++mailbox.round;
+    wake(mailbox.waiters);
+  }
+
+  void expectBytes(void* address, unsigned bytes) {
+    Mailbox& mailbox = findMailbox(*current_->block, address);
+    FUSER_EXPECT(!mailbox.announced, "calls expectBytes twice in one round");
+    mailbox.announced = true;
+    mailbox.missingBytes += bytes;
+    endRoundIfComplete(mailbox);
+  }
+
+  void sendToPeer(unsigned rank, void* slot, unsigned word, void* address) {
+    FUSER_EXPECT(current_->awaitedCluster, "sends to a peer before awaitCluster");
+    FUSER_EXPECT(rank < blocks_.size(), "sends to rank ", rank, " in a cluster of ",
+                 blocks_.size());
+    const Block& own = *current_->block;
+    Block& peer = blocks_[rank];
+    FUSER_EXPECT(peer.liveThreads > 0, "sends to a block that has ended");
+    Mailbox& mailbox = findMailbox(peer, address);
+    const uint32_t settled = &peer == &own ? own.shared.epoch() : own.peerEpochs[rank];
+    peer.shared.startDelivery(settled, slot, &word, sizeof(word));
+    mailbox.arriving.push_back({slot, own.rank, own.shared.epoch()});
+    mailbox.missingBytes -= sizeof(word);
+    endRoundIfComplete(mailbox);
+  }
+
+  void awaitMailbox(void* address, unsigned parity) {
+    Block& block = *current_->block;
+    Mailbox& mailbox = findMailbox(block, address);
+    if (mailbox.round % 2 == parity) wait(mailbox.waiters, Status::AtMailbox);
+    for (const Mailbox::Message& message : mailbox.arrived) {
+      block.shared.finishDelivery(message.slot, sizeof(unsigned));
+      block.peerEpochs[message.sender] =
+          std::max(block.peerEpochs[message.sender], message.senderEpoch);
+    }
+    mailbox.arrived.clear();
+  }
+
+  const KernelSource& kernel_;
+  const EmulatedEntry& entry_;
+  const Launch& launch_;
+  EmulatorCalls calls_{};
+  GlobalMemory global_;
+  std::vector<const void*> staticOwners_;
+
+  int blockThreads_;
+  std::deque<Block> blocks_;  // of one cluster
+  std::vector<Thread> threads_;
+  std::deque<Thread*> ready_;
+  Thread* current_ = nullptr;
+  std::exception_ptr failure_;
+  int openedThreads_ = 0;
+  Waiters atCluster_;
+};
+
+}  // namespace
+
+void runGrid(const KernelSource& kernel, const EmulatedEntry& entry, const Device& device,
+             const Launch& launch, WrittenBytes& written) {
+  Machine(kernel, entry, device, launch, written).run();
+}
+
+}  // namespace fuser::emulator

@@ -1,0 +1,212 @@
+// Each check of the emulator fails on a kernel that is broken on purpose, and passes its repair.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "kernel_runner.h"
+#include "support/error.h"
+#include "support/options.h"
+
+namespace fuser {
+namespace {
+
+using testing::AllOf;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+// `broken` is an argument, so that one compile serves the fault and the repair.
+class Emulator : public testing::Test {
+ protected:
+  void define(const std::string& body, int clusterBlocks = 1) {
+    source = {.name = "probe",
+              .code =
+                  "FUSER_KERNEL(64, 0) probe(const float* in, float* out, int broken) {\n"
+                  "const int t = threadIdx.x; float* tile = sharedMemory<float>(0);\n" +
+                  body + "\n}",
+              .threadsX = 64,
+              .clusterBlocks = clusterBlocks,
+              .sharedBytes = 256};
+  }
+
+  // Empty if there is none.
+  std::string finding(int broken) {
+    try {
+      Arguments().in(in).out(out).scalar(broken).run(source, source.clusterBlocks);
+    } catch (const InternalError& error) {
+      return error.what();
+    }
+    return "";
+  }
+
+  KernelSource source;
+  std::vector<float> in = std::vector<float>(64, 2.0F);
+  std::vector<float> out = std::vector<float>(64);
+};
+
+TEST_F(Emulator, PassesEachKindOfArgumentAndPosition) {
+  std::vector<double> seen(7);
+  const int64_t before = stats().launches;
+  Arguments()
+      .out(seen)
+      .scalar(-3)
+      .scalar(int64_t{1} << 40)
+      .scalar(0.5)
+      .scalar(1.5F)
+      .scalar(true)
+      .run(
+          {.name = "k",
+           .code =
+               R"(FUSER_KERNEL(6, 0) k(double* __restrict__ out, int32_t a, int64_t b, double c, float d, bool e) {
+         if (threadIdx.x != 2 || threadIdx.y != 1 || blockIdx.x != 3 || blockIdx.y != 4) return;
+         const double values[] = {1.0 * a, 1.0 * b, c, d, 1.0 * e, 1.0 * gridDim.x, 1.0 * blockDim.y};
+         for (int i = 0; i < 7; ++i) store(out + i, values[i]);
+       })",
+           .threadsX = 3,
+           .threadsY = 2},
+          4, 5);
+  EXPECT_THAT(seen, ElementsAre(-3, 0x1p40, 0.5, 1.5, 1, 4, 2));
+  EXPECT_EQ(stats().launches, before + 1);
+}
+
+TEST_F(Emulator, FindsBadGlobalAccesses) {
+  define(R"(
+    store(out + t + (broken == 1), load(in + t - (broken == 2)));
+    if (broken == 3) store(const_cast<float*>(in), 0);
+    Packed<float, 4> four;
+    loadVector<4>(four, 0, in + (broken == 4 ? 2 : 4));)");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(out, Each(2.0F));
+  EXPECT_THAT(finding(1),
+              AllOf(HasSubstr("in probe, thread (63, 0) of block (0, 0) writes 4 bytes"),
+                    HasSubstr("out of bounds")));
+  EXPECT_THAT(finding(2), HasSubstr("reads 4 bytes at offset -4 of buffer 0 (256 bytes), out of"));
+  EXPECT_THAT(finding(3), HasSubstr("read-only"));
+  EXPECT_THAT(finding(4), HasSubstr("misaligned"));
+  EXPECT_EQ(finding(0), "");
+}
+
+TEST_F(Emulator, TracksUnwrittenGlobalMemory) {
+  define("if (t < 60) store(out + t, broken ? load(out + t) : 1);");
+  trackUnwritten(out.data(), 256);
+  EXPECT_THAT(finding(1), HasSubstr("unwritten"));
+  EXPECT_EQ(finding(0), "");
+  EXPECT_EQ(finding(1), "");
+  EXPECT_EQ(stopTracking(out.data()), 16U);
+}
+
+TEST_F(Emulator, FindsBadSharedAccesses) {
+  define(R"(
+    if (broken != 1 || t != 5) store(tile + t + (broken == 2), 1);
+    syncBlock();
+    Packed<float, 2> two;
+    loadVector<2>(two, 0, tile + (broken == 3 ? 1 : 4));)");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(finding(1), HasSubstr("unwritten"));
+  EXPECT_THAT(finding(2),
+              HasSubstr("offset 256 of dynamic shared memory (256 bytes), out of bounds"));
+  EXPECT_THAT(finding(3), HasSubstr("misaligned"));
+}
+
+TEST_F(Emulator, ABlockDoesNotInheritSharedMemory) {
+  define("if (blockIdx.x == 0) store(tile + t, 1); syncBlock(); load(tile + t);");
+  EXPECT_THAT([&] { Arguments().in(in).out(out).scalar(0).run(source, 2); },
+              testing::ThrowsMessage<InternalError>(HasSubstr("block (1, 0) reads")));
+}
+
+TEST_F(Emulator, FindsSharedRaces) {
+  define(R"(
+    store(tile + (broken == 1 ? 0 : t), t);
+    if (broken != 2) syncBlock();
+    const float left = load(tile + (t > 0 ? t - 1 : 0));
+    if (broken != 3) syncBlock();
+    store(tile + t, left);
+    store(out + t, left);)");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_EQ(out[9], 8);
+  EXPECT_THAT(finding(1), AllOf(HasSubstr("writes"), HasSubstr("race with a write by thread 0")));
+  EXPECT_THAT(finding(2), AllOf(HasSubstr("reads"), HasSubstr("race with a write by thread 0")));
+  EXPECT_THAT(finding(3), HasSubstr("race with a"));
+}
+
+TEST_F(Emulator, FindsUseOfACopyInFlight) {
+  define(R"(
+    copyAsync<1>(tile + t, in + t);
+    if (broken == 0) waitCopies();
+    syncBlock();
+    if (broken == 2) waitCopies();
+    if (broken != 3) store(out + t, load(tile + (broken == 2 ? 63 : 63 - t)));)");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(out, Each(2.0F));
+  EXPECT_THAT(finding(1), HasSubstr("before waiting for the asynchronous write"));
+  EXPECT_THAT(finding(2), HasSubstr("race with a write"));
+  EXPECT_THAT(finding(3), HasSubstr("ends without waiting"));
+}
+
+TEST_F(Emulator, FindsDivergence) {
+  define(R"(if (broken == 1 && t == 7) return;
+    if (broken == 2 && t < 32) syncBlock();
+    syncBlock();
+    if (broken != 3 || t != 40) store(out + t, shuffleXor(broken == 4 ? 1 : ~0u, t, 1));)");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_EQ(out[40], 41);
+  EXPECT_THAT(finding(1), HasSubstr("divergent barrier on line 5: only 63 threads"));
+  EXPECT_THAT(finding(2), HasSubstr("divergent barrier on line 5 while others wait on line 4"));
+  EXPECT_THAT(finding(3), HasSubstr("divergent shuffle"));
+  EXPECT_THAT(finding(4), HasSubstr("with the mask 1"));
+}
+
+TEST_F(Emulator, FindsFaultsInClusters) {
+  define(R"(
+    uint64_t* mailbox = staticShared<uint64_t, 2, void>();
+    uint32_t* slots = sharedMemory<uint32_t>(0);
+    const uint32_t rank = blockIdx.x;
+    if (t == 0) openMailbox(mailbox), openMailbox(mailbox + 1);
+    if (broken != 1 || rank == 0) openCluster();
+    if (broken != 2 && (broken != 1 || rank == 0)) awaitCluster();
+    if (broken == 1) return;
+    for (int round = 0; round < 4; ++round) {
+      uint32_t* slot = slots + (broken == 3 ? 0 : round % 2);
+      syncBlock();
+      if (t == 0) expectBytes(mailbox + round % 2, broken == 4 ? 8 : 4);
+      if (t == 0) sendToPeer(1 - rank, slot, 10 * round + rank, mailbox + round % 2);
+      if (broken == 5 && round == 3) return;
+      if (broken != 6) awaitMailbox(mailbox + round % 2, round / 2);
+      if (rank == 0) store(out + t, load(slot));
+    })",
+         2);
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(out, Each(31.0F));
+  EXPECT_THAT(finding(1), HasSubstr("not all the threads of the cluster call openCluster"));
+  EXPECT_THAT(finding(2), HasSubstr("before awaitCluster"));
+  EXPECT_THAT(finding(3), HasSubstr("race with the peer's use"));
+  EXPECT_THAT(finding(4), HasSubstr("a message that no peer sends"));
+  EXPECT_THAT(finding(5), testing::AnyOf(HasSubstr("has ended"), HasSubstr("ends its block")));
+  EXPECT_THAT(finding(6), testing::AnyOf(HasSubstr("unwritten"), HasSubstr("before waiting")));
+}
+
+TEST_F(Emulator, FindsTooMuchSharedMemory) {
+  define("if (broken) staticShared<float, 13000, void>();");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(finding(1), HasSubstr("too much shared memory"));
+}
+
+TEST_F(Emulator, AnIndexOutOfRangeThrowsOnlyIfEnabled) {
+  define("store(out + t, checkIndex(t - 1, 62, broken));");
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(std::vector({out[0], out[62], out[63]}), ElementsAre(0, 61, 0));
+  EXPECT_THROW(finding(1), std::out_of_range);
+}
+
+TEST_F(Emulator, RefusesWhatAGpuCouldNotLaunch) {
+  define("");
+  const Arguments arguments = Arguments().in(in).out(out).scalar(0);
+  EXPECT_THROW(arguments.run(source, 1, 65536), InternalError);
+  EXPECT_THROW(Arguments().in(in).run(source), InternalError);
+  source.clusterBlocks = 2;
+  EXPECT_THROW(arguments.run(source, 3), InternalError);
+  source.threadsY = 17;
+  EXPECT_THROW(arguments.run(source, 2), InternalError);
+}
+
+}  // namespace
+}  // namespace fuser
