@@ -18,11 +18,11 @@ FUSER_DEVICE To bitCast(From from) {
   return to;
 }
 
-#define FUSER_UNARY(name, instruction)               \
-  FUSER_DEVICE float name(float x) {                 \
-    float y;                                         \
-    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));  \
-    return y;                                        \
+#define FUSER_UNARY(name, instruction)              \
+  FUSER_DEVICE float name(float x) {                \
+    float y;                                        \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                       \
   }
 #define FUSER_BINARY(name, instruction)                         \
   FUSER_DEVICE float name(float a, float b) {                   \
@@ -110,7 +110,9 @@ FUSER_DEVICE void startCopy(void* shared, const void* global) {
 // Waits for the copies that this thread has started.
 FUSER_DEVICE void waitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-FUSER_DEVICE void failIndexCheck(int64_t, int64_t) {
+// A template, so that kernels that do not call it carry none of its strings.
+template <class Index>
+FUSER_DEVICE void failIndexCheck(Index, int64_t) {
   __assertfail("index out of bounds", "torch_fuser", 0, "checkIndex", sizeof(char));
   __builtin_unreachable();
 }
@@ -148,23 +150,27 @@ FUSER_DEVICE void publishMailboxes() {
 }
 
 FUSER_DEVICE void expectBytes(uint64_t* mailbox, uint32_t bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(mailbox)),
-               "r"(bytes)
-               : "memory");
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(mailbox)),
+      "r"(bytes)
+      : "memory");
 }
 
 FUSER_DEVICE uint32_t peerAddress(const void* pointer, uint32_t rank) {
   uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(sharedAddress(pointer)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(sharedAddress(pointer)), "r"(rank));
   return address;
 }
 
 // Writes to the peer's copy of `slot`, and counts 4 bytes in the peer's copy of `mailbox`.
 FUSER_DEVICE void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                   peerAddress(slot, rank)),
-               "r"(word), "r"(peerAddress(mailbox, rank))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          peerAddress(slot, rank)),
+      "r"(word), "r"(peerAddress(mailbox, rank))
+      : "memory");
 }
 
 // Waits for the end of the latest even (0) or odd (1) round.

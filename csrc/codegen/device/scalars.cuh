@@ -82,7 +82,8 @@ FUSER_DEVICE auto indexMax(A a, B b) {
 
 // Returns an index that is safe to use. One outside [0, extent) stops the kernel, as in eager,
 // unless the element is one that a predicate discards.
-FUSER_DEVICE int64_t checkIndex(int64_t index, int64_t extent, bool enabled) {
+template <class Index>
+FUSER_DEVICE int64_t checkIndex(Index index, int64_t extent, bool enabled) {
   const bool inside = static_cast<uint64_t>(index) < static_cast<uint64_t>(extent);
   if (enabled && !inside) failIndexCheck(index, extent);
   return inside ? index : 0;
