@@ -1,0 +1,254 @@
+#include "torch/run.h"
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "support/containers.h"
+#include "support/error.h"
+#include "support/options.h"
+#include "torch/dtypes.h"
+#include "torch/interpreter.h"
+#include "torch/reproducer.h"
+
+namespace fuser {
+namespace {
+
+void checkCount(std::string_view op, const char* noun, size_t expected, size_t given) {
+  TORCH_CHECK(expected == given, op, ": the program takes ", expected, " ", noun,
+              expected == 1 ? "" : "s", ", but ", given, given == 1 ? " was" : " were", " given");
+}
+
+bool fits(const at::Scalar& scalar, ValueKind kind) {
+  if (kind == ValueKind::Bool) return scalar.isBoolean();
+  return scalar.isIntegral(/*includeBool=*/false) ||
+         (kind == ValueKind::Float && scalar.isFloatingPoint());
+}
+
+// The arguments as the runtime takes them, but for the tensors' addresses.
+class Arguments {
+ public:
+  explicit Arguments(const ProgramCall& call) {
+    for (const at::TensorList list : {call.written, call.tensors}) {
+      for (const at::Tensor& tensor : list) {
+        sources.push_back(&tensor);
+        if (device.is_cpu()) device = tensor.device();
+      }
+    }
+    const std::vector<Program::Input>& inputs = call.cached->program->scalars;
+    for (int i = 0; i < count(inputs); ++i) {
+      if (inputs[i].kind == ValueKind::Bool) scalars.emplace_back(call.scalars[i].toBool());
+      if (inputs[i].kind == ValueKind::Int) scalars.emplace_back(call.scalars[i].toLong());
+      if (inputs[i].kind == ValueKind::Float) scalars.emplace_back(call.scalars[i].toDouble());
+    }
+  }
+
+  // False if some tensor is not one that a kernel on `device` can take.
+  bool describeTensors(int writtenCount) {
+    for (const at::Tensor* source : sources) {
+      const std::optional<DType> dtype = toDType(source->scalar_type());
+      const bool onHost = source->device() != device;
+      if (!dtype || source->layout() != c10::kStrided || source->is_nested()) return false;
+      if (onHost && (!source->is_cpu() || source->dim() > 0 || count(tensors) < writtenCount)) {
+        return false;
+      }
+      tensors.push_back({.dtype = *dtype,
+                         .sizes = {source->sizes().data(), source->sizes().size()},
+                         .strides = {source->strides().data(), source->strides().size()},
+                         .onHost = onHost});
+    }
+    return true;
+  }
+
+  Call toCall(const Target* target) const {
+    return {.tensors = {tensors.data(), tensors.size()},
+            .scalars = {scalars.data(), scalars.size()},
+            .target = target};
+  }
+
+  c10::Device device = c10::kCPU;
+  c10::SmallVector<const at::Tensor*, 16> sources;
+  c10::SmallVector<TensorArgument, 16> tensors;
+  c10::SmallVector<Number, 8> scalars;
+};
+
+c10::Device withOrdinal(c10::Device device) {
+  if (!device.is_cuda() || device.has_index()) return device;
+  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice();
+}
+
+// A program that names a device runs as kernels only there. Without tensors, it says where it runs.
+bool settleDevice(const CachedProgram& cached, Arguments& arguments) {
+  for (const std::string& name : cached.devices) {
+    const c10::Device named(name);
+    if (named.is_cuda()) at::globalContext().lazyInitDevice(c10::kCUDA);
+    const bool isFree = arguments.device.is_cpu() && &name == cached.devices.data();
+    if (isFree) arguments.device = withOrdinal(named);
+    if (arguments.device != withOrdinal(named)) return false;
+  }
+  return arguments.device.is_cuda() || (arguments.device.is_cpu() && emulationEnabled());
+}
+
+// Takes memory from PyTorch's allocator for the current device, without the dispatcher.
+class TorchAllocator final : public Allocator {
+ public:
+  TorchAllocator(bool onGpu, size_t resultCount)
+      : allocator_(onGpu ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                         : c10::GetCPUAllocator()),
+        keys_(onGpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU) {
+    results.reserve(resultCount);
+  }
+
+  void* result(DType dtype, std::span<const int64_t> sizes,
+               std::span<const int64_t> strides) override {
+    results.emplace_back(at::detail::empty_strided_generic({sizes.data(), sizes.size()},
+                                                           {strides.data(), strides.size()},
+                                                           allocator_, keys_, toScalarType(dtype)));
+    return results.back().mutable_data_ptr();
+  }
+
+  void* workspace(size_t bytes) override {
+    workspace_ = allocator_->allocate(bytes);
+    return workspace_.get();
+  }
+
+  std::vector<at::Tensor> results;
+
+ private:
+  c10::Allocator* allocator_;
+  c10::DispatchKeySet keys_;
+  c10::DataPtr workspace_;
+};
+
+void reportMissingSetup(const SetupError& error) {
+  TORCH_CHECK(!strictEnabled(), "torch_fuser: ", error.what());
+  ++stats().fallbacks;
+  static std::atomic<bool> hasWarned{false};
+  if (hasWarned.exchange(true)) return;
+  TORCH_WARN("torch_fuser cannot run kernels, so PyTorch runs every op: ", error.what());
+}
+
+void reportFailure(CachedProgram& cached, const Call& call, const std::exception& error) {
+  TORCH_CHECK(!strictEnabled(), "torch_fuser failed on this program: ", error.what(), "\n",
+              cached.text.substr(0, 4000));
+  ++stats().fallbacks;
+  if (cached.hasWarned.exchange(true)) return;
+  const std::string script = call.target ? saveReproducer(*cached.program, call) : "";
+  TORCH_WARN("torch_fuser failed on a region, so PyTorch runs its ops. The cause: ", error.what(),
+             script.empty() ? "" : "\nThis script reproduces the failure: ", script);
+}
+
+// Empty if the interpreter has to run the call.
+std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall) {
+  CachedProgram& cached = *programCall.cached;
+  const Program& program = *cached.program;
+  Arguments arguments(programCall);
+  if (!settleDevice(cached, arguments) || !arguments.describeTensors(program.writtenCount)) {
+    return std::nullopt;
+  }
+  if (cached.hasFailedToLaunch) {
+    ++stats().fallbacks;
+    return std::nullopt;
+  }
+  for (int i = 0; i < count(arguments.tensors); ++i) {
+    const at::Tensor& source = *arguments.sources[i];
+    arguments.tensors[i].data = i < program.writtenCount
+                                    ? source.mutable_data_ptr()
+                                    : const_cast<void*>(source.const_data_ptr());
+  }
+
+  const c10::Device device = arguments.device;
+  const c10::DeviceGuard guard(device);
+  Call call = arguments.toCall(nullptr);
+  if (device.is_cuda()) {
+    call.stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
+  }
+  std::shared_ptr<const BoundPlan> plan;
+  try {
+    call.target = device.is_cuda() ? &gpuTarget(device.index()) : &emulatorTarget();
+    plan = cached.executable.prepare(call);
+    TorchAllocator allocator(device.is_cuda(), program.outputs.size());
+    plan->run(call, allocator);
+    return std::move(allocator.results);
+  } catch (const Unsupported&) {
+    return std::nullopt;
+  } catch (const c10::Error&) {  // out of memory
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const SetupError& error) {
+    if (plan && !program.writes.empty()) throw;
+    reportMissingSetup(error);
+  } catch (const std::exception& error) {
+    const bool isBadIndex = plan && dynamic_cast<const std::out_of_range*>(&error);
+    TORCH_CHECK_INDEX(!isBadIndex, error.what());
+    // Some writes may have happened, and the interpreter would repeat them.
+    if (plan && !program.writes.empty()) throw;
+    reportFailure(cached, call, error);
+    if (plan) cached.hasFailedToLaunch = true;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+ProgramCall::ProgramCall(std::string_view op, std::string_view text, at::TensorList writtenTensors,
+                         at::TensorList otherTensors, c10::ArrayRef<at::Scalar> numbers)
+    : written(writtenTensors), tensors(otherTensors), scalars(numbers) {
+  try {
+    cached =
+        findProgram(text, toDType(c10::get_default_dtype_as_scalartype()).value_or(DType::Float));
+  } catch (const UserError& error) {
+    TORCH_CHECK(false, op, ": in the program, ", error.what());
+  }
+  const Program& program = *cached->program;
+  TORCH_CHECK(program.writtenCount == 0 || op != "fuser::run", op,
+              ": the program has written tensors, so call fuser::run_");
+  checkCount(op, "written tensor", program.writtenCount, written.size());
+  checkCount(op, "tensor", program.tensors.size() - program.writtenCount, tensors.size());
+  checkCount(op, "scalar", program.scalars.size(), scalars.size());
+  for (size_t i = 0; i < written.size(); ++i) {
+    TORCH_CHECK(written[i].defined(), op, ": written[", i, "] is None");
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    TORCH_CHECK(tensors[i].defined(), op, ": tensors[", i, "] is None");
+  }
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    TORCH_CHECK(fits(scalars[i], program.scalars[i].kind), op, ": scalars[", i,
+                "] must be of type ", toString(program.scalars[i].kind), ", but is a ", scalars[i].type());
+  }
+}
+
+std::vector<at::Tensor> runProgram(const ProgramCall& call) {
+  if (std::optional<std::vector<at::Tensor>> results = runKernels(call)) return std::move(*results);
+  return interpret(*call.cached->program, call.written, call.tensors, call.scalars);
+}
+
+std::vector<KernelReport> explainCall(std::string_view text, at::TensorList written,
+                                      at::TensorList tensors, c10::ArrayRef<at::Scalar> scalars,
+                                      const Target& target) {
+  const ProgramCall call("explain", text, written, tensors, scalars);
+  Arguments arguments(call);
+  FUSER_SUPPORTED(arguments.describeTensors(count(written)),
+                  "a tensor has a dtype, a layout or a device that the kernels cannot take");
+  // Made-up addresses, with the alignment and the overlaps of the real ones.
+  constexpr int kStorageBits = 42;
+  std::unordered_map<const void*, uintptr_t> storages;
+  for (int i = 0; i < count(arguments.tensors); ++i) {
+    const at::Tensor& source = *arguments.sources[i];
+    const uintptr_t next = (storages.size() + 1) << kStorageBits;
+    const uintptr_t base =
+        storages.try_emplace(source.storage().unsafeGetStorageImpl(), next).first->second;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    arguments.tensors[i].data =
+        reinterpret_cast<void*>(base + source.storage_offset() * source.itemsize());
+  }
+  return call.cached->executable.prepare(arguments.toCall(&target))->report();
+}
+
+}  // namespace fuser

@@ -1,0 +1,37 @@
+// One call of a program: through kernels where they can run it, and else through the interpreter.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "torch/program_cache.h"
+
+namespace fuser {
+
+// A program with arguments that fit its inputs.
+struct ProgramCall {
+  // Raises an error that names `op` and what is wrong, if the text or an argument is.
+  ProgramCall(std::string_view op, std::string_view text, at::TensorList writtenTensors,
+              at::TensorList otherTensors, c10::ArrayRef<at::Scalar> numbers);
+
+  std::shared_ptr<CachedProgram> cached;
+  at::TensorList written;
+  at::TensorList tensors;
+  c10::ArrayRef<at::Scalar> scalars;
+};
+
+// The tensors must be plain ones, on a CPU or a GPU. A failure of the compiler raises in strict
+// mode, and otherwise warns once and is interpreted.
+std::vector<at::Tensor> runProgram(const ProgramCall& call);
+
+// Compiles the kernels that such a call would launch on `target`, and launches none. Meta tensors
+// will do. Throws Unsupported if PyTorch would run it.
+std::vector<KernelReport> explainCall(std::string_view text, at::TensorList written,
+                                      at::TensorList tensors, c10::ArrayRef<at::Scalar> scalars,
+                                      const Target& target);
+
+}  // namespace fuser
