@@ -25,7 +25,7 @@ target_link_libraries(pytorch INTERFACE c10 torch_cpu)
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
 add_library(torch_fuser SHARED ${torch_sources} cmake/built_for.cpp)
-target_include_directories(torch_fuser PUBLIC csrc)
+target_include_directories(torch_fuser PUBLIC csrc torch_fuser/include)
 target_link_libraries(torch_fuser PUBLIC pytorch PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,fuser_core>)
 set_source_files_properties(cmake/built_for.cpp PROPERTIES
   COMPILE_DEFINITIONS FUSER_TORCH_VERSION="${torch_version}")

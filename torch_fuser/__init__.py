@@ -1,6 +1,23 @@
 """A GPU kernel fuser for PyTorch: `torch.compile(model, backend="fuser")`."""
 
+from torch_fuser import _backend, ops
+from torch_fuser import _fake as _fake
+from torch_fuser._api import explain, fuse
+from torch_fuser._library import cmake_prefix_path
+from torch_fuser._op import op
+from torch_fuser._report import Report
 from torch_fuser._stats import Stats, stats
 
 __version__ = "0.1.0"
-__all__ = ["Stats", "stats"]
+__all__ = [
+    "Report",
+    "Stats",
+    "cmake_prefix_path",
+    "explain",
+    "fuse",
+    "op",
+    "ops",
+    "stats",
+]
+
+_backend.register()

@@ -1,0 +1,39 @@
+// Compiling a call of a program ahead of time.
+#include <torch/csrc/utils/pybind.h>
+
+#include "python/bindings.h"
+#include "torch/run.h"
+
+namespace fuser {
+namespace {
+
+using namespace pybind11::literals;
+
+// Compiles for the offline device if one is named, else for the GPU, else for the emulator.
+py::list planCall(const std::string& program, const std::vector<at::Tensor>& written,
+                  const std::vector<at::Tensor>& tensors, const std::vector<at::Scalar>& scalars,
+                  std::optional<int> gpu, const std::optional<std::string>& offlineDevice) {
+  std::vector<KernelReport> kernels;
+  {
+    const py::gil_scoped_release released;
+    const Target& target = offlineDevice ? offlineTarget(*offlineDevice)
+                           : gpu         ? gpuTarget(*gpu)
+                                         : emulatorTarget();
+    kernels = explainCall(program, written, tensors, scalars, target);
+  }
+  py::list reports;
+  for (const KernelReport& kernel : kernels) {
+    reports.append(py::dict("name"_a = kernel.name, "scheduler"_a = kernel.scheduler,
+                            "statements"_a = kernel.statements, "source"_a = kernel.source,
+                            "bytes_moved"_a = kernel.bytesMoved, "registers"_a = kernel.registers,
+                            "spill_bytes"_a = kernel.spillBytes, "cuts"_a = kernel.cuts));
+  }
+  return reports;
+}
+
+void bindPlans(py::module_& module) { module.def("plan_call", planCall); }
+
+const Bindings kBindings(bindPlans);
+
+}  // namespace
+}  // namespace fuser

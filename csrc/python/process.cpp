@@ -1,0 +1,40 @@
+// The counters and settings of the process, and what it finds on the machine.
+#include "python/bindings.h"
+#include "runtime/disk_cache.h"
+#include "runtime/emulator/host_compiler.h"
+#include "runtime/kernel.h"
+#include "runtime/nvrtc.h"
+#include "support/options.h"
+#include "support/text.h"
+
+namespace fuser {
+namespace {
+
+void bindProcess(py::module_& module) {
+  module.def("stats", [] {
+    const Stats& now = stats();
+    return py::make_tuple(now.launches.load(), now.compiles.load(), now.diskHits.load(),
+                          now.fallbacks.load());
+  });
+  module.def("emulation_enabled", emulationEnabled);
+
+  module.def("cache_usage", [] {
+    const CacheUsage usage = cacheUsage();
+    return py::make_tuple(cacheFolder(), usage.entries, usage.bytes, cacheLimitBytes());
+  });
+  module.def("clear_cache", clearCache);
+  module.def("describe_nvrtc", [] {
+    const NvrtcInfo nvrtc = nvrtcInfo();
+    return str(nvrtc.major, ".", nvrtc.minor, ", ", nvrtc.path);
+  });
+  module.def("describe_gpu", [](int ordinal) {
+    const Device& gpu = gpuTarget(ordinal).device;
+    return str(gpu.name, ", sm_", gpu.architecture, ", ", gpu.multiprocessors, " multiprocessors");
+  });
+  module.def("host_compiler", emulator::hostCompilerPath);
+}
+
+const Bindings kBindings(bindProcess);
+
+}  // namespace
+}  // namespace fuser

@@ -1,0 +1,56 @@
+// Runs a straight line of operator calls without Python, freeing each value after its last use.
+//
+// It knows nothing of fusion: a fused region is a call of fuser::run like any other.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+namespace fuser {
+
+class GraphRunner {
+ public:
+  using Stack = std::vector<c10::IValue>;
+  static constexpr int kNoSlot = -1;
+
+  // The value in a slot, a list of operands, or else a constant.
+  struct Operand {
+    int slot = kNoSlot;
+    c10::TypeKind expected = c10::TypeKind::AnyType;  // a number in the slot is converted to this
+    c10::TypePtr itemType;                            // set for a list
+    std::vector<Operand> items;
+    c10::IValue constant;
+  };
+
+  struct Result {
+    int slot = kNoSlot;
+    // Axes from the outermost in memory. A tensor that comes back otherwise is copied: later views
+    // were traced with this order, and an op does not always return the strides that it promised.
+    std::optional<std::vector<int64_t>> order;
+  };
+
+  struct Step {
+    std::function<void(Stack&)> call;  // replaces the operands by the results
+    std::vector<Operand> operands;
+    std::vector<Result> results;
+    bool returnsList = false;  // `results` are the items of its one result
+  };
+
+  // The inputs fill the first slots.
+  GraphRunner(int inputCount, std::vector<Step> steps, std::vector<Operand> outputs);
+
+  // Safe to call from several threads. Autograd and autocast see none of the calls.
+  Stack run(Stack inputs) const;
+
+ private:
+  int inputCount_;
+  int slotCount_;
+  std::vector<Step> steps_;
+  std::vector<Operand> outputs_;
+  std::vector<std::vector<int>> freedBefore_;  // for each step, and for the outputs
+};
+
+}  // namespace fuser

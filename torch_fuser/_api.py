@@ -1,0 +1,42 @@
+"""The public functions whose work is in modules that take seconds to import."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_fuser._report import Report
+
+
+def explain(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    gpu: str | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Compiles `function(*args, **kwargs)` and reports its kernels, without running them.
+
+    It needs no GPU, and meta tensors will do. Backward is covered if a result requires grad.
+    `options` are those of torch.compile. `gpu` names an architecture, such as "sm_80"; the default
+    is this machine's, or else "sm_90".
+    """
+    from torch_fuser._fx.explain import explain
+
+    return explain(function, args, kwargs, options, gpu)
+
+
+def fuse(
+    graph_module: "torch.fx.GraphModule | torch.export.ExportedProgram",
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> torch.fx.GraphModule:
+    """Returns a module in which calls of `torch.ops.fuser.run` replace the ops that fuse.
+
+    It shares the original's parameters and buffers, and can be saved with `torch.save`.
+    """
+    from torch_fuser._fx.fuse import fuse
+
+    return fuse(graph_module, example_inputs, options)

@@ -1,0 +1,1 @@
+"""The passes over FX graphs. pipeline.py lists them in order."""

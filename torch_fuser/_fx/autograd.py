@@ -1,0 +1,58 @@
+"""Drives AOTAutograd: traces forward and backward together, rewrites, and partitions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch.fx import GraphModule
+
+from torch_fuser._fx.partition import partition
+from torch_fuser._fx.pipeline import fuse_graph, rewrite
+from torch_fuser._fx.plans import plan_calls
+from torch_fuser._fx.regions import FusedGraph
+from torch_fuser._fx.runner import BoxedFunction, boxed, make_runner
+from torch_fuser._fx.simplify import remove_identities
+from torch_fuser._op import inlining_ops
+from torch_fuser._options import Options
+
+# Takes a fused graph, the module with its constants, and "inference", "forward" or "backward".
+Finisher = Callable[[FusedGraph, GraphModule, str], BoxedFunction]
+
+
+def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> BoxedFunction:
+    plan_calls(fused.graph)  # a failure shows when the region is first called
+    return boxed(make_runner(fused.graph, owner, options).run)
+
+
+def trace_and_compile(
+    module: torch.nn.Module, inputs: Sequence[Any], options: Options, finish: Finisher
+) -> Callable[..., Any]:
+    def compiler(kind: str) -> Any:
+        def compile_module(traced: GraphModule, _: Any) -> BoxedFunction:
+            if kind == "inference":
+                remove_identities(traced.graph)
+                rewrite(traced, options)
+            return finish(fuse_graph(traced, options), traced, kind)
+
+        # Backward is compiled on its first run, which may be inside a function that Dynamo traces.
+        return torch.compiler.disable(compile_module)
+
+    def split(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        remove_identities(joint.graph)
+        rewrite(joint, options)
+        return partition(joint, inputs, options, **settings)
+
+    # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
+    config: Any = torch._functorch.config
+    settings = config.patch(donated_buffer=False, force_non_lazy_backward_lowering=options.offline)
+    with settings, inlining_ops():
+        return aot_module_simplified(
+            module,  # type: ignore[arg-type]
+            inputs,
+            inference_compiler=compiler("inference"),
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            partition_fn=split,
+            keep_inference_input_mutations=True,
+        )

@@ -1,0 +1,172 @@
+"""Questions about the nodes of a traced ATen graph, whose `meta["val"]` hold fake tensors."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from torch_fuser._library import native
+from torch_fuser._options import Options, short_name
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+DTYPES = frozenset(
+    [
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    ]
+)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_UNKNOWN_SIZE = 1024  # stands for a size that depends on data
+
+
+def value(node: Any) -> Any:
+    """A node's fake result. Anything else stands for itself."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    result = value(node)
+    items = result if isinstance(result, list | tuple) else [result]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value(node), torch.Tensor)
+
+
+def hint(size: Any) -> Any:
+    """The value of a symbolic number in the call being compiled. Reading it adds no guard."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    symbolic: Any = size.node
+    if symbolic.hint is not None:
+        return symbolic.hint
+    shapes = symbolic.shape_env
+    known = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
+    guesses = {symbol: known.get(symbol, _UNKNOWN_SIZE) for symbol in symbolic.expr.free_symbols}
+    return symbolic.pytype(symbolic.expr.xreplace(guesses))
+
+
+def numel(tensor: torch.Tensor) -> int:
+    return math.prod(map(hint, tensor.shape))
+
+
+def byte_size(node: Node) -> int:
+    return sum(numel(tensor) * tensor.element_size() for tensor in tensors_of(node))
+
+
+def axis_order(tensor: torch.Tensor) -> list[int]:
+    """Axes from the outermost in memory. An axis of size 1 goes inside one of equal stride."""
+    keys = [(-hint(step), -hint(size)) for step, size in zip(tensor.stride(), tensor.shape)]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def has_order(tensor: torch.Tensor, order: list[int]) -> bool:
+    """Whether the elements lie without gaps in that order of axes."""
+    sizes, strides, expected = tensor.shape, tensor.stride(), 1
+    for axis in reversed(order):
+        size = hint(sizes[axis])
+        if size > 1 and hint(strides[axis]) != expected:
+            return numel(tensor) == 0
+        expected *= size
+    return True
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and has_order(tensor, axis_order(tensor))
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result shares memory with the first operand."""
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in RESHAPES)
+
+
+def base_of(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The nodes that read the result, directly or through views. Asking for a size is no read."""
+    pending = list(node.users)
+    while pending:
+        user = pending.pop()
+        if is_view(user):
+            pending += user.users
+        elif not is_size_query(user):
+            yield user
+
+
+def is_size_query(node: Node) -> bool:
+    return node.target in (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effects(node: Node) -> bool:
+    if isinstance(node.target, OpOverload) and node.target.namespace.endswith("c10d_functional"):
+        return True  # every rank must make the same calls in the same order
+    return node.is_impure(impure_random=False)
+
+
+def argument(node: Node, name: str) -> Any:
+    """The operand for a parameter of the op's schema, however it was passed."""
+    assert isinstance(node.target, OpOverload)
+    for position, parameter in enumerate(node.target._schema.arguments):
+        if parameter.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, parameter.default_value)
+    raise KeyError(f"{node.target} has no parameter {name}")
+
+
+@functools.cache
+def _table() -> frozenset[str]:
+    return frozenset(native.supported_ops())
+
+
+def in_table(target: Any) -> bool:
+    return isinstance(target, OpOverload) and str(target) in _table()
+
+
+def refusal(node: Node, options: Options) -> str:
+    """Why no kernel may compute this node whatever its op is, or "" if one may."""
+    if options.exclude and short_name(node.target) in options.exclude:
+        return "the option 'exclude' names it"
+    results = tensors_of(node)
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    for tensor in results + operands:
+        if tensor.dtype not in DTYPES:
+            return f"{tensor.dtype} is not supported"
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            return "only plain strided tensors are supported"
+    if not results:
+        return ""
+    device = results[0].device
+    for tensor in operands:
+        is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
+        if tensor.device != device and not (is_host_scalar and len(operands) > 1):
+            return "it moves data between devices"
+    if device.type == "cuda" or (device.type == "meta" and options.offline):
+        return ""
+    if device.type == "cpu" and (options.offline or native.emulation_enabled()):
+        return ""
+    return f"its tensors are on the {device.type} device"
+
+
+def is_fusible(node: Node, options: Options) -> bool:
+    if node.target is operator.getitem:
+        return is_fusible(node.all_input_nodes[0], options)
+    return in_table(node.target) and not refusal(node, options)

@@ -1,0 +1,41 @@
+"""The passes over a traced ATen graph, in order."""
+
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule
+
+from torch_fuser._fx.decompose import decompose
+from torch_fuser._fx.library_ops import pad_products, split_biases
+from torch_fuser._fx.losses import rewrite_cross_entropy
+from torch_fuser._fx.mutation import restore_writes
+from torch_fuser._fx.nodes import tensors_of
+from torch_fuser._fx.random import rewrite_random_ops
+from torch_fuser._fx.regions import FusedGraph, fuse_regions
+from torch_fuser._fx.rewrite import Rewriter
+from torch_fuser._fx.simplify import merge_duplicates, remove_dead_code
+from torch_fuser._options import Options
+
+
+def rewrite(module: GraphModule, options: Options) -> None:
+    """For an inference graph, or the joint graph of forward and backward before its partition."""
+    graph = module.graph
+    tensors = (tensor for node in graph.nodes for tensor in tensors_of(node))
+    fake_mode = detect_fake_mode(next(tensors, None))
+    if fake_mode is None:
+        return
+    rewriter = Rewriter(graph, fake_mode, options)
+    remove_dead_code(graph)
+    rewrite_random_ops(rewriter)
+    rewrite_cross_entropy(rewriter)
+    decompose(rewriter)
+    remove_dead_code(graph)
+    if not options.eager_rounding:
+        pad_products(rewriter)
+        split_biases(rewriter)
+    merge_duplicates(graph)
+    remove_dead_code(graph)
+
+
+def fuse_graph(module: GraphModule, options: Options) -> FusedGraph:
+    """For each graph that will run: inference, forward or backward."""
+    restore_writes(module.graph)
+    return fuse_regions(module.graph, options)
