@@ -1,4 +1,4 @@
-"""Every test runs in strict mode with a cache of its own: on CUDA if there is a GPU, else emulated."""
+"""Tests run in strict mode with a cache of their own: on CUDA if there is a GPU, else emulated."""
 
 import os
 import shutil

@@ -1,0 +1,31 @@
+"""Every case of fault_cases.py through torch.compile."""
+
+import pytest
+import torch
+from fault_cases import CASES
+from helpers import assert_fused, assert_same_layout
+from torch.utils._pytree import tree_leaves
+
+# Dynamo alone takes many seconds over these.
+SLOW = {"very_deep_chain", "hundreds_of_inputs"}
+
+
+def shared_storage(results, inputs):
+    tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
+    return [[torch._C._is_alias_of(result, tensor) for tensor in tensors] for result in results]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, id=c.name, marks=[pytest.mark.slow] * (c.name in SLOW)) for c in CASES],
+)
+def test_matches_eager(case, device):
+    function, calls = case.build(device)
+    fused = torch.compile(function, backend="fuser")
+    with assert_fused():
+        for inputs, eager_inputs in zip(calls, case.build(device)[1], strict=True):
+            results, expected = tree_leaves(fused(*inputs)), tree_leaves(function(*eager_inputs))
+            assert_same_layout(results, expected)
+            torch.testing.assert_close(results, expected, equal_nan=True)
+            torch.testing.assert_close(inputs, eager_inputs, equal_nan=True)
+            assert shared_storage(results, inputs) == shared_storage(expected, eager_inputs)

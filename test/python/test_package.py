@@ -1,0 +1,73 @@
+"""The examples, the command line and the installed package, as a new user meets them."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, assert_fused, run_python
+
+from torch_fuser import _library
+from torch_fuser.__main__ import main
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize("name", ["compile_model", "fuse_fx_graph", "custom_op"])
+def test_example(name):
+    with assert_fused():
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_explain_example(capsys):
+    runpy.run_path(str(EXAMPLES / "explain.py"))
+    assert "3 x aten.mm" in capsys.readouterr().out
+
+
+def test_demo(capsys):
+    with assert_fused():
+        main(["demo"])
+    printed = capsys.readouterr().out
+    assert "Relative error against eager" in printed
+    assert ("emulator" in printed) != torch.cuda.is_available()
+
+
+def test_info(capsys):
+    main(["info"])
+    printed = capsys.readouterr().out
+    assert torch.__version__ in printed
+    assert "libnvrtc" in printed
+
+
+def test_a_second_process_compiles_nothing_until_the_cache_is_cleared(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    first, second = (run_python(EXAMPLES / "compile_model.py") for _ in range(2))
+    assert "compiles=0," not in first
+    assert "compiles=0," in second
+    main(["cache"])
+    assert " 0 kernels" not in capsys.readouterr().out
+    main(["cache", "clear"])
+    assert " 0 kernels" in capsys.readouterr().out
+
+
+def test_another_pytorch_gives_a_clear_message():
+    _library.check_version("2.11.0+cu130", "2.11.0+cpu")
+    with pytest.raises(ImportError, match=r"built for PyTorch 2\.11\.0, but PyTorch 2\.12\.1 is"):
+        _library.check_version("2.11.0", "2.12.1")
+    assert _library.built_for() == torch.__version__
+
+
+@pytest.mark.slow
+def test_wheel_from_the_sdist_runs_outside_the_checkout(tmp_path):
+    run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    run_python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
+    for name in ("py.typed", "cmake/TorchFuserConfig.cmake", "include/torch_fuser/torch_fuser.h"):
+        assert (tmp_path / "site/torch_fuser" / name).exists()
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    command = [sys.executable, "-m", "torch_fuser", "demo"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
