@@ -208,5 +208,14 @@ TEST_F(Emulator, RefusesWhatAGpuCouldNotLaunch) {
   EXPECT_THROW(arguments.run(source, 2), InternalError);
 }
 
+TEST_F(Emulator, RefusesTooManyParameters) {
+  Arguments arguments;
+  std::string parameters = "bool";
+  for (int i = 0; i < 512; ++i) arguments.scalar(0), parameters += ", double";
+  const KernelSource wide{.name = "k", .code = "FUSER_KERNEL(1, 0) k(" + parameters + ") {}"};
+  EXPECT_THAT([&] { arguments.scalar(0).run(wide); },
+              testing::ThrowsMessage<InternalError>(HasSubstr("4104 bytes of parameters")));
+}
+
 }  // namespace
 }  // namespace fuser

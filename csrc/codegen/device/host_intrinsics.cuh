@@ -22,6 +22,13 @@ constexpr int countParameters(void (*)(Parameters...)) {
   return sizeof...(Parameters);
 }
 
+template <class... Parameters>
+constexpr int countParameterBytes(void (*)(Parameters...)) {
+  int end = 0;  // each is aligned to its size
+  ((end = (end + 2 * sizeof(Parameters) - 1) / sizeof(Parameters) * sizeof(Parameters)), ...);
+  return end;
+}
+
 // A braced list is evaluated from left to right, and a call's arguments are not.
 struct OrderedCall {
   template <class... Parameters>
@@ -35,13 +42,13 @@ inline void callKernel(void (*kernel)(Parameters...), [[maybe_unused]] const uin
   OrderedCall{kernel, *reinterpret_cast<const Parameters*>(slot++)...};
 }
 
-#define FUSER_ENTRY(kernel)                                                  \
-  static void runThread(const EmulatorCalls* calls, const void* arguments) { \
-    emulator = calls;                                                        \
-    callKernel(kernel, static_cast<const uint64_t*>(arguments));             \
-  }                                                                          \
-  extern "C" __attribute__((visibility("default")))                          \
-  const EmulatedEntry fuserKernel = {countParameters(kernel), runThread};
+#define FUSER_ENTRY(kernel)                                                             \
+  static void runThread(const EmulatorCalls* calls, const void* arguments) {            \
+    emulator = calls;                                                                   \
+    callKernel(kernel, static_cast<const uint64_t*>(arguments));                        \
+  }                                                                                     \
+  extern "C" __attribute__((visibility("default"))) const EmulatedEntry fuserKernel = { \
+      countParameters(kernel), countParameterBytes(kernel), runThread};
 
 // ---- CUDA's math library
 

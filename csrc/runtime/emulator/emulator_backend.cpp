@@ -16,6 +16,8 @@
 namespace fuser {
 namespace {
 
+constexpr int kMostParameterBytes = 4096;
+
 // The emulator runs one launch at a time.
 class EmulatorLock {
  public:
@@ -54,6 +56,8 @@ class EmulatedKernel final : public Kernel {
   void launch(const Launch& launch) const override {
     FUSER_ASSERT(count(launch.arguments) == entry_.parameters, source_.name, " takes ",
                  entry_.parameters, " arguments, but ", launch.arguments.size(), " were given");
+    FUSER_ASSERT(entry_.parameterBytes <= kMostParameterBytes, source_.name, " has ",
+                 entry_.parameterBytes, " bytes of parameters, past CUDA's limit");
     if (!checkGrid(launch, source_.clusterBlocks)) return;
     ++stats().launches;
     const EmulatorLock lock;

@@ -1,0 +1,143 @@
+// Our use of the driver and of NVRTC. Each is opened once in a process, so each test starts its
+// own.
+#include <dlfcn.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <iostream>
+#include <thread>
+
+#include "kernel_runner.h"
+#include "runtime/emulator/host_compiler.h"
+#include "runtime/nvrtc.h"
+#include "runtime/system.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+using testing::AllOf;
+using testing::ExitedWithCode;
+using testing::HasSubstr;
+
+constexpr const char* kFakeDriver =
+#include "fake_driver.inc"
+    ;
+
+constexpr const char* kFailingNvrtc = R"(extern "C" {
+  int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 0; }
+  const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_OUT_OF_MEMORY"; }
+  int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
+  int nvrtcGetSupportedArchs(int* architectures) { return *architectures = 90, 0; }
+  int nvrtcCreateProgram() { return 0; }
+  int nvrtcDestroyProgram() { return 0; }
+  int nvrtcCompileProgram() { return 1; }
+  int nvrtcGetProgramLogSize(void*, unsigned long* size) { return *size = 1, 0; }
+  int nvrtcGetProgramLog(void*, char* log) { return *log = 0; }
+  int nvrtcGetCUBINSize() { return 1; }
+  int nvrtcGetCUBIN() { return 1; }
+})";
+
+// Afterwards dlopen finds the library by this name.
+void loadLibrary(const std::string& name, const char* source, const std::string& headers = ".") {
+  const TemporaryFolder folder;
+  const std::string library = folder.path() / name;
+  runProgram({emulator::hostCompilerPath(), "-shared", "-fPIC", "-I", headers,
+              "-Wl,-soname," + name, folder.write("library.cpp", source), "-o", library},
+             folder.path() / "log");
+  FUSER_ASSERT(dlopen(library.c_str(), RTLD_NOW) != nullptr, folder.read("log"));
+}
+
+template <class Error, class Action>
+void printError(Action action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    std::cerr << error.what() << '\n';
+  }
+}
+
+KernelSource largeKernel() {
+  return {.name = "k",
+          .code = "FUSER_KERNEL(64, 0) k(int, int) {}",
+          .threadsX = 32,
+          .threadsY = 2,
+          .clusterBlocks = 16,
+          .sharedBytes = 100000};
+}
+
+void useFakeDriver(const std::string& headers) {
+  loadLibrary("libcuda.so.1", kFakeDriver, headers);
+  const auto limits = [](const Device& d) {
+    return std::tuple(d.architecture, d.multiprocessors, d.threadsPerBlock,
+                      d.threadsPerMultiprocessor, d.registersPerMultiprocessor,
+                      d.sharedBytesPerBlock, d.sharedBytesPerMultiprocessor, d.blocksPerCluster,
+                      d.cacheBytes);
+  };
+  FUSER_ASSERT(limits(gpuTarget(0).device) == limits(Device{}), "the fake is an H100");
+  const auto first = compileOne(largeKernel(), gpuTarget(0));
+  const auto second = compileOne(largeKernel(), gpuTarget(1));
+  std::string stream = "mine";
+  const std::vector<uint64_t> arguments = {7, 8};
+  const Launch launch{.blocksX = 48, .blocksY = 5, .arguments = arguments, .stream = stream.data()};
+  first->launch(launch);
+  std::thread([&] { second->launch(launch); }).join();
+  printError<std::runtime_error>([&] { first->launch({.blocksX = 16, .arguments = arguments}); });
+  printError<SetupError>([] { gpuTarget(2); });
+  printError<SetupError>([] { gpuTarget(3); });
+  std::exit(0);
+}
+
+class GpuLibraries : public testing::Test {
+ protected:
+  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+};
+
+TEST_F(GpuLibraries, TheDriverIsCalledAsItsHeaderSays) {
+  const auto headers = std::filesystem::canonical(nvrtcInfo().path).parent_path() / "../include";
+  if (!std::filesystem::exists(headers / "cuda.h")) GTEST_SKIP() << "cuda.h is not beside NVRTC";
+  if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "the real driver is installed";
+  EXPECT_EXIT(useFakeDriver(headers), ExitedWithCode(0),
+              testing::Eq("context 100\n"  // a thread without a context keeps the one it is given
+                          "context 101\ncontext 100\n"  // and one with a context gets it back
+                          "launch 48,5,1 of 32,2,1 in 16,1,1 with 100000 on mine: 7 8\n"
+                          "context 101\n"
+                          "launch 48,5,1 of 32,2,1 in 16,1,1 with 100000 on mine: 7 8\n"
+                          "CUDA could not launch k: refused (CUDA error 1)\n"
+                          "GPU 2 (Fake) is sm_75, but torch_fuser needs sm_80 (Ampere) or newer.\n"
+                          "GPU 3 was not found: refused (CUDA error 101)\n"));
+}
+
+void useBadNvrtc() {
+  setenv("TORCH_FUSER_NVRTC", "libfailing_nvrtc.so", 1);
+  printError<SetupError>([] { compileOne(largeKernel(), offlineTarget("sm_90")); });
+  loadLibrary("libfailing_nvrtc.so", kFailingNvrtc);
+  printError<SetupError>([] { compileOne(largeKernel(), offlineTarget("sm_100")); });
+  printError<InternalError>([] { compileOne(largeKernel(), offlineTarget("sm_90")); });
+  std::exit(0);
+}
+
+TEST_F(GpuLibraries, AMissingOrOldOrFailingNvrtcSaysSo) {
+  EXPECT_EXIT(useBadNvrtc(), ExitedWithCode(0),
+              AllOf(HasSubstr("Looked for:\n  libfailing_nvrtc.so"), HasSubstr("pip install"),
+                    HasSubstr("cannot compile for sm_100, only for 90"),
+                    HasSubstr("could not compile k: NVRTC_ERROR_OUT_OF_MEMORY")));
+}
+
+TEST_F(GpuLibraries, SpillsAreReported) {
+  const auto kernel = compileOne({.name = "k", .code = R"(
+    FUSER_KERNEL(1024, 2) k(float* data) {
+      float held[64];
+      FUSER_UNROLL for (int i = 0; i < 64; ++i) held[i] = load(data + threadIdx.x + 1024 * i);
+      syncBlock();
+      FUSER_UNROLL for (int i = 0; i < 64; ++i) store(data + threadIdx.x + 1025 * i, held[i]);
+    })"},
+                                 offlineTarget("sm_90"));
+  EXPECT_EQ(kernel->registers(), 32);
+  EXPECT_GT(kernel->spillBytes(), 100);
+  EXPECT_THROW(kernel->launch({}), InternalError);
+}
+
+}  // namespace
+}  // namespace fuser
