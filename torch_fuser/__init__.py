@@ -3,6 +3,7 @@
 from torch_fuser import _backend, ops
 from torch_fuser import _fake as _fake
 from torch_fuser._api import explain, fuse
+from torch_fuser._compare import Comparison, compare
 from torch_fuser._library import cmake_prefix_path
 from torch_fuser._op import op
 from torch_fuser._report import Report
@@ -10,9 +11,11 @@ from torch_fuser._stats import Stats, stats
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Report",
     "Stats",
     "cmake_prefix_path",
+    "compare",
     "explain",
     "fuse",
     "op",

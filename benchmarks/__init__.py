@@ -1,0 +1,1 @@
+"""Commands that measure torch_fuser against eager and Inductor. See benchmarks/README.md."""

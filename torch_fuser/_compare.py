@@ -1,0 +1,321 @@
+"""compare(): the same call under eager, Inductor and the fuser."""
+
+import copy
+import functools
+import json
+import time
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from torch_fuser import _measure as measure
+from torch_fuser._api import explain
+from torch_fuser._measure import Timing
+from torch_fuser._options import parse_options
+from torch_fuser._stats import stats
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One backend's figures for one call. What could not be measured is None."""
+
+    gpu_time: Timing | None = None
+    wall_time: Timing | None = None
+    bytes_per_second: float | None = None
+    """The floor's bytes over the GPU time."""
+    share_of_floor: float | None = None
+    launches: int | None = None
+    bytes_moved: int | None = None
+    """By eager's ops, or by the fuser's own kernels."""
+    peak_bytes: int | None = None
+    compile_seconds: float | None = None
+    error: float | None = None
+    """Against float64, relative, for the worst result or gradient. None if the call is random."""
+    accurate: bool | None = None
+    """Whether each error is at most twice eager's plus a rounding."""
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "gpu_time": ("GPU µs", lambda t: f"{t.median:.1f} ±{(t.high - t.low) / 2:.1f}"),
+    "wall_time": ("wall µs", lambda t: f"{t.median:.1f} ±{(t.high - t.low) / 2:.1f}"),
+    "bytes_per_second": ("GB/s", lambda rate: f"{rate / 1e9:.0f}"),
+    "share_of_floor": ("of floor", "{:.2f}".format),
+    "launches": ("launches", str),
+    "bytes_moved": ("moved MB", lambda size: f"{size / 1e6:.4g}"),
+    "peak_bytes": ("peak MB", lambda size: f"{size / 1e6:.4g}"),
+    "compile_seconds": ("compile s", "{:.1f}".format),
+    "error": ("error", "{:.1e}".format),
+    "accurate": ("accurate", lambda accurate: "yes" if accurate else "NO"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What compare() returns. It prints as a table, and `comparison["fuser"]` is one row."""
+
+    device: str
+    """The GPU's name, or "emulator"."""
+    backward: bool
+    floor_bytes: int
+    """Inputs, parameters and results once each. Backward adds their gradients and a second read."""
+    unfused: list[str]
+    """The ops that the fuser left to PyTorch."""
+    backends: dict[str, Measurement]
+
+    def __getitem__(self, backend: str) -> Measurement:
+        return self.backends[backend]
+
+    @property
+    def speedup(self) -> float | None:
+        """Eager's GPU time over the fuser's. None in the emulator."""
+        eager, fuser = self["eager"].gpu_time, self["fuser"].gpu_time
+        return eager.median / fuser.median if eager and fuser and fuser.median else None
+
+    def __repr__(self) -> str:
+        rows = [{"backend": backend} for backend in self.backends]
+        for name, (title, show) in _COLUMNS.items():
+            values = [getattr(each, name) for each in self.backends.values()]
+            if any(value is not None for value in values):
+                for row, value in zip(rows, values):
+                    row[title] = "-" if value is None else show(value)
+        work = "Forward and backward" if self.backward else "Forward"
+        if self.device == "emulator":
+            headline = f"{work} in the emulator, which says nothing of speed"
+        else:
+            gain = f": {self.speedup:.2f} times as fast as eager" if self.speedup else ""
+            headline = f"{work} on {self.device}{gain}"
+        lines = [headline, measure.format_table(rows)]
+        if self.unfused:
+            names = ", ".join(dict.fromkeys(self.unfused))
+            lines.append(f"Left to PyTorch, and not in the fuser's traffic: {names}")
+        return "\n".join(lines)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self) | {"speedup": self.speedup}, indent=2)
+
+    def plot(self, path: str | Path | None = None) -> Any:
+        """Returns a matplotlib figure of bars, and saves it if there is a path."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("a plot needs matplotlib: pip install matplotlib") from error
+
+        names = ["gpu_time", "wall_time", "launches", "bytes_moved", "peak_bytes", "error"]
+        names = [name for name in names if getattr(self["fuser"], name) is not None]
+        figure = Figure(figsize=(2.2 * len(names), 2.8), layout="constrained")
+        for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names):
+            title, show = _COLUMNS[name]
+            for number, (backend, each) in enumerate(self.backends.items()):
+                if (value := getattr(each, name)) is not None:
+                    bar = axes.bar(backend, getattr(value, "median", value), color=f"C{number}")
+                    axes.bar_label(bar, [show(value)], fontsize=8)
+            axes.set(title=title, yticks=[], ymargin=0.15)
+        figure.suptitle(self.device)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+class _OpCounter(TorchDispatchMode):
+    """Eager runs about one kernel for each op that is no view, and moves all its operands."""
+
+    launches = bytes_moved = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_free = op.is_view or "empty" in op.name() or op is torch.ops.aten._unsafe_view.default
+        if not is_free and measure.tensors_in(result):
+            self.launches += 1
+            self.bytes_moved += measure.count_bytes(measure.tensors_in((args, kwargs, result)))
+        return result
+
+
+def _copy_tensor(tensor: Tensor) -> Tensor:
+    """With its strides, gaps and broadcasts, which decide the kernels."""
+    return copy.deepcopy(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _module_of(function: Callable[..., Any]) -> torch.nn.Module | None:
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    backward: bool
+
+    def inputs(self) -> list[Tensor]:
+        module = _module_of(self.function)
+        state = [*module.parameters(), *module.buffers()] if module is not None else []
+        return [*{id(t): t for t in measure.tensors_in((self.args, self.kwargs, state))}.values()]
+
+    def with_new_arguments(self, convert: Callable[[Tensor], Tensor] = _copy_tensor) -> "_Call":
+        once = functools.cache(convert)  # a tensor that is given twice stays one tensor
+        args, kwargs = tree_map_only(Tensor, once, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def copy(self) -> "_Call":
+        """One that can write to its arguments and buffers without touching the user's."""
+        is_module = _module_of(self.function) is not None
+        function = copy.deepcopy(self.function) if is_module else self.function
+        return replace(self.with_new_arguments(), function=function)
+
+    def in_float64(self) -> "_Call":
+        wide = self.copy().with_new_arguments(measure.to_float64)
+        if (module := _module_of(wide.function)) is not None:
+            module.double()
+        return wide
+
+    def step(self, invoke: Callable[..., Any], cotangents: Any = None) -> measure.Step:
+        leaves = [tensor for tensor in self.inputs() if tensor.requires_grad and self.backward]
+        call = functools.partial(invoke, self.function, self.args, self.kwargs)
+        return measure.Step(call, leaves, cotangents)
+
+
+def _invoke(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def _invoker(backend: str, options: Mapping[str, Any] | None) -> Callable[..., Any]:
+    if backend == "eager":
+        return _invoke
+    # Dynamo caches on the code object. A new one is compiled anew, whatever was compiled before.
+    fresh = types.FunctionType(_invoke.__code__.replace(), globals())
+    settings = dict(options) if options and backend == "fuser" else None
+    return torch.compile(fresh, backend=backend, dynamic=False, options=settings)
+
+
+def _waits_for_gpu(step: measure.Step) -> bool:
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return False
+
+
+def _time_on_gpu(
+    steps: list[measure.Step], device: torch.device, can_capture: bool
+) -> dict[str, Any]:
+    figures: dict[str, Any] = {
+        "wall_time": measure.wall_time(steps, device),
+        "peak_bytes": measure.peak_bytes(steps[0]),
+    }
+    if can_capture and not _waits_for_gpu(steps[0]):
+        return figures | {"gpu_time": measure.gpu_time(steps)}
+    sums = [sum(us for _, _, us in measure.kernel_times(step)) for step in steps]
+    return figures | {"gpu_time": Timing.of(sums)}
+
+
+def _find_device(call: _Call) -> torch.device:
+    devices = {tensor.device for tensor in call.inputs()}
+    if gpus := [device for device in devices if device.type == "cuda"]:
+        return gpus[0]
+    if devices != {torch.device("cpu")}:
+        raise ValueError("torch_fuser.compare runs the call, so it needs CUDA or CPU tensors")
+    return torch.device("cpu")
+
+
+def _compare(
+    call: _Call, backends: list[str], options: Mapping[str, Any] | None, device: torch.device
+) -> Comparison:
+    eager_step = call.copy().step(_invoke)
+    eager, cotangents = eager_step(), eager_step.cotangents
+    floor = measure.count_bytes([*call.inputs() * (1 + call.backward), *eager, *(cotangents or [])])
+    with _OpCounter() as counter:
+        is_random = measure.draws_random_numbers(eager_step, device)
+    wide_step = call.in_float64().step(_invoke, measure.to_float64(cotangents))
+    with measure.StayInFloat64():
+        exact = None if is_random else wide_step()
+    with torch.set_grad_enabled(call.backward):
+        report = explain(call.function, *call.args, options=options, **call.kwargs)
+
+    figures: dict[str, dict[str, Any]] = {backend: {} for backend in backends}
+    figures["eager"] = {"launches": counter.launches, "bytes_moved": counter.bytes_moved}
+    steps: dict[str, list[measure.Step]] = {}
+    for backend, found in figures.items():
+        own, invoke = call.copy(), _invoker(backend, options)
+        steps[backend] = [own.step(invoke, cotangents)]
+        before, start = stats().launches, time.perf_counter()
+        actual = steps[backend][0]()
+        measure.synchronize(device)
+        if backend != "eager":
+            found["compile_seconds"] = time.perf_counter() - start
+        if exact is not None:
+            accuracy = measure.Accuracy.of(actual, eager, exact)
+            found |= {"error": accuracy.error, "accurate": accuracy.share_of_allowed <= 1}
+        if backend == "fuser":
+            fused = stats().launches - before
+            if device.type == "cpu" and report.kernels and not fused:
+                raise ValueError(
+                    "torch_fuser.compare: no fused kernel ran. Pass CUDA tensors, or set "
+                    "TORCH_FUSER_EMULATE=1 to run CPU tensors in the emulator."
+                )
+            found["launches"] = fused + len(report.unfused)
+            found["bytes_moved"] = sum(kernel.bytes_moved for kernel in report.kernels)
+        if device.type == "cuda":
+            more = range(measure.ROTATING_SETS - 1)
+            steps[backend] += [own.with_new_arguments().step(invoke) for _ in more]
+
+    if device.type == "cuda":
+        bandwidth = measure.copy_bandwidth()
+        can_capture = not parse_options(None, options).cuda_graphs
+        for backend, found in figures.items():
+            found |= _time_on_gpu(steps[backend], device, can_capture or backend != "fuser")
+            if microseconds := found["gpu_time"].median:
+                found["bytes_per_second"] = 1e6 * floor / microseconds
+                found["share_of_floor"] = found["bytes_per_second"] / bandwidth
+        for backend, found in figures.items():  # last, since the profiler slows what follows
+            found["launches"] = round(sum(n for _, n, _ in measure.kernel_times(steps[backend][0])))
+    return Comparison(
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "emulator",
+        backward=call.backward,
+        floor_bytes=floor,
+        unfused=[item.op for item in report.unfused],
+        backends={backend: Measurement(**found) for backend, found in figures.items()},
+    )
+
+
+def compare(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    inductor: bool = False,
+    backward: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Comparison:
+    """Runs `function(*args, **kwargs)` under eager and the fuser, and under Inductor if asked.
+
+    Backward is included if an argument or a parameter requires grad, unless `backward` says
+    otherwise. `options` are the fuser's, as for torch.compile. It works on copies of the arguments
+    and of a module, and leaves the random generators as they were.
+    """
+    if not callable(function):
+        raise TypeError(f"torch_fuser.compare takes a function or a module, not {function!r}")
+    parse_options(None, options)
+    call = _Call(function, args, kwargs, backward=False)
+    needs_grad = any(tensor.requires_grad for tensor in call.inputs())
+    if backward and not needs_grad:
+        raise ValueError("torch_fuser.compare: backward=True, but no input requires grad")
+    call = replace(
+        call, backward=needs_grad and torch.is_grad_enabled() if backward is None else backward
+    )
+    device = _find_device(call)
+    backends = ["eager", "inductor", "fuser"] if inductor else ["eager", "fuser"]
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1):
+        return _compare(call, backends, options, device)
