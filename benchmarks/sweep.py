@@ -101,6 +101,7 @@ def main() -> None:
     add("--few-rows", type=common.comma_list, default=FEW_ROWS, help="more shapes, as ROWSxWIDTH")
     add("--plot", type=Path, help="draw the shares to this image")
     add("--load", type=Path, help="measure nothing, and report this JSON file")
+    parser.set_defaults(backends=["inductor", "fuser"])
     flags = common.parse(parser)
     if flags.load:
         _report(json.loads(flags.load.read_text()), flags.plot)

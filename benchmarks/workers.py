@@ -82,7 +82,7 @@ def _serve(pipe: Any, lock: Any) -> None:
         except Exception:
             pipe.send(({"failure": traceback.format_exc(), **result}, False))
         else:
-            pipe.send((result, "failure" not in result or phase == "prepare"))
+            pipe.send((result, True))
 
 
 class _Worker:
@@ -93,10 +93,15 @@ class _Worker:
         self._prepared: list[int] = []
 
     def run(self, job: Job, phase: str) -> None:
-        if phase not in ("load", "prepare") and id(job) not in self._prepared:
-            job.result = {**self._ask(job, "prepare"), **job.result}  # its worker was lost
+        if phase not in ("load", "prepare"):
+            self.restore(job)
         if "failure" not in job.result:
             job.result.update(self._ask(job, phase))
+
+    def restore(self, job: Job) -> None:
+        """Prepares the job again if the process that had it was lost."""
+        if "failure" not in job.result and id(job) not in self._prepared:
+            job.result = {**self._ask(job, "prepare"), **job.result}
 
     def _start(self) -> None:
         # The variables must be there from the start, as PyTorch reads some when it is imported.
@@ -141,7 +146,7 @@ def _assign(jobs: Sequence[Job], count: int, timeout: float) -> list[tuple[_Work
     return [
         (_Worker(queue[0].environment, lock, timeout), queue)
         for queue in queues.values()
-        for _ in range(max(1, min(len(queue), round(count * len(queue) / len(jobs)))))
+        for _ in range(max(1, min(len(queue), count * len(queue) // len(jobs))))
     ]
 
 
@@ -157,14 +162,15 @@ def run_jobs(
     slots, stopping = threading.Semaphore(workers), threading.Event()
 
     def prepare(worker: _Worker, queue: deque[Job]) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                with slots:
-                    if stopping.is_set():
-                        return
+        with slots:
+            with contextlib.suppress(IndexError):  # other workers take from the queue too
+                while not stopping.is_set():
                     worker.jobs.append(job := queue.popleft())
                     worker.run(job, "prepare")
-                bar.update()
+                    bar.update()
+            for job in worker.jobs:
+                if not stopping.is_set():
+                    worker.restore(job)
 
     threads = ThreadPoolExecutor(max(1, len(crew)))
     try:

@@ -81,7 +81,7 @@ class Step:
         return [*(result.detach() for result in results), *gradients]
 
 
-def gpu_time(steps: Sequence[Callable[[], Any]], seconds: float = 0.1) -> Timing:
+def gpu_time(steps: Sequence[Callable[[], Any]], seconds: float = 0.05) -> Timing:
     """Replays a CUDA graph of all the steps, which leaves the host's time out."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
