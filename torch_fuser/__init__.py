@@ -4,9 +4,9 @@ from torch_fuser import _backend, ops
 from torch_fuser import _fake as _fake
 from torch_fuser._api import explain, fuse
 from torch_fuser._compare import Comparison, compare
-from torch_fuser._library import cmake_prefix_path
 from torch_fuser._op import op
 from torch_fuser._report import Report
+from torch_fuser._script import cmake_prefix_path, disable, enable, enabled
 from torch_fuser._stats import Stats, stats
 
 __version__ = "0.1.0"
@@ -16,6 +16,9 @@ __all__ = [
     "Stats",
     "cmake_prefix_path",
     "compare",
+    "disable",
+    "enable",
+    "enabled",
     "explain",
     "fuse",
     "op",

@@ -9,7 +9,6 @@ import torch
 
 PACKAGE_DIR = Path(__file__).parent
 LIBRARY = PACKAGE_DIR / "libtorch_fuser.so"
-cmake_prefix_path = str(PACKAGE_DIR / "cmake")
 _REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps"
 
 

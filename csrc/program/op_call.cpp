@@ -142,6 +142,7 @@ std::vector<bool> OpCall::flags(int position) const {
 
 std::optional<DType> OpCall::dtype(int position) const {
   if (!has(position)) return std::nullopt;
+  if (operand(position).as<Operand::Value>()) return tensor(position).dtype();
   const auto* found = operand(position).as<DType>();
   FUSER_SUPPORTED(found, nameOf(position), " is not a dtype");
   return *found;

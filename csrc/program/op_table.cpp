@@ -42,7 +42,8 @@ OpTable::OpTable() {
       {"resize", addResizeOps},       {"reduction", addReductionOps},
       {"softmax", addSoftmaxOps},     {"normalization", addNormalizationOps},
       {"loss", addLossOps},           {"indexing", addIndexingOps},
-      {"factory", addFactoryOps},     {"scalar", addScalarOps}};
+      {"factory", addFactoryOps},     {"random", addRandomOps},
+      {"scalar", addScalarOps}};
   for (const auto& [family, addOps] : families) {
     family_ = family;
     addOps(*this);

@@ -18,9 +18,9 @@ enum class NodeUse : uint8_t {
 
 struct NodeFacts {
   NodeUse use = NodeUse::Outside;
-  std::string reason;  // if Outside
+  std::string reason;  // why no region can hold it, if none can
   const OpDefinition* op = nullptr;
-  std::vector<Operand> operands;  // unless Outside, one for each parameter
+  std::vector<Operand> operands;  // if there is no `reason`, one for each parameter
   std::vector<int> reads;         // values
   bool isView = false;
   bool isBarrier = false;

@@ -53,6 +53,14 @@ class Classifier {
     facts.isView = node.aliases || (facts.op && facts.op->mayReturnView() && !node.copies);
     facts.reason = refusal(node, facts);
     if (facts.reason.empty()) facts.use = isWrite(node) ? NodeUse::Write : NodeUse::Fused;
+    // One that waits for a region needs a gap of its own, so that a later region can read it.
+    const auto isAvailable = [&](int value) {
+      const int producer = facts_.producers[value];
+      return producer < 0 || !facts_.nodes[producer].reason.empty();
+    };
+    if (node.trivial && !facts.reason.empty() && std::ranges::all_of(facts.reads, isAvailable)) {
+      facts.use = NodeUse::Free;
+    }
     facts.isBarrier = node.barrier || (isWrite(node) && facts.use == NodeUse::Outside);
 
     const bool hasDevice = facts.isInRegion() && !facts.isView && !node.device.empty();
@@ -123,7 +131,7 @@ class Classifier {
     }
     for (int value = facts.reads[0]; facts_.producers[value] >= 0;) {
       const NodeFacts& producer = facts_.nodes[facts_.producers[value]];
-      if (producer.use == NodeUse::Outside) break;
+      if (!producer.reason.empty()) break;
       if (producer.op->role != OpRole::View) return "it writes to the result of a fused op";
       value = producer.reads[0];
     }
@@ -166,7 +174,7 @@ class Classifier {
       }
       if (facts.use == NodeUse::Dead) continue;
       const bool runsOutside =
-          facts.use == NodeUse::Outside || (facts.use == NodeUse::Free && anyResult(escapes));
+          !facts.reason.empty() || (facts.use == NodeUse::Free && anyResult(escapes));
       for (int value : facts.reads) {
         const int producer = facts_.producers[value];
         live[value] = true;

@@ -64,13 +64,15 @@ class Partitioner {
   // is read outside, or the tensor would stay alive just to be measured.
   bool isCopied(int node, int gap, int stretch) const {
     const NodeFacts& facts = facts_.nodes[node];
-    if (facts.use != NodeUse::Free || facts.stretch != stretch) return false;
+    if (facts.use != NodeUse::Free || !facts.reason.empty() || facts.stretch != stretch)
+      return false;
     if (facts.op->role != OpRole::Scalar || facts.reads.empty()) return true;
     if (!facts_.isTensor[facts.reads[0]]) return true;
     const int producer = facts_.producers[facts.reads[0]];
     if (producer < 0) return false;
     const NodeFacts& source = facts_.nodes[producer];
-    return source.use == NodeUse::Free || (source.isInRegion() && gaps_[producer] == gap);
+    if (source.use == NodeUse::Free) return source.reason.empty();
+    return source.isInRegion() && gaps_[producer] == gap;
   }
 
   // Adds the free nodes that the region reads, and finds its inputs.
@@ -143,7 +145,7 @@ class Partitioner {
   void addNodeStep(int node) {
     partition_.steps.push_back({.node = node});
     const NodeFacts& facts = facts_.nodes[node];
-    if (facts.use != NodeUse::Outside || facts.isView) return;
+    if (facts.use != NodeUse::Outside || facts.isView || graph_.nodes[node].trivial) return;
     if (facts.op && facts.op->role == OpRole::Scalar) return;
     partition_.unfused.push_back({node, facts.reason});
   }
@@ -202,7 +204,9 @@ class Partitioner {
         statement.results.push_back(define(value));
         if (value == kUnused || facts.use == NodeUse::Free || !needed_[value]) continue;
         const OpGraph::Value& output = graph_.values[value];
-        program.outputs.push_back({numbers.at(value), output.dtype, output.order});
+        program.outputs.push_back({numbers.at(value),
+                                   graph_.dtypesMayChange ? std::nullopt : output.dtype,
+                                   output.order});
         region.outputs.push_back(value);
       }
       program.statements.push_back(std::move(statement));

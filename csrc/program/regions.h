@@ -42,6 +42,8 @@ struct OpGraph {
     bool barrier = false;  // it has side effects: it is left to PyTorch, and nothing moves past it
     bool aliases = false;  // it is left to PyTorch, and a result may be a view of its first operand
     bool copies = false;   // an op that may return a view (reshape, contiguous, to) does not here
+    // It is left to PyTorch, is pure, and costs nothing, so it may run as early as it can.
+    bool trivial = false;
     bool rounded = false;  // its 16-bit results are rounded for all their readers
   };
 
@@ -49,6 +51,7 @@ struct OpGraph {
   std::vector<Node> nodes;
   std::vector<int> outputs;  // the values that are needed afterwards
   bool eagerRounding = false;
+  bool dtypesMayChange = false;  // they are only what was seen so far, so no program records them
 };
 
 // outputs = run_(program, written, tensors, scalars), or run(...) if nothing is written.

@@ -166,7 +166,7 @@ class Interpreter {
 
   const at::Tensor& tensor(int value) const {
     TORCH_CHECK(values_[value].isTensor() && values_[value].toTensor().defined(),
-                "fuser: the program writes or returns a result that is None");
+                "fuser: the program uses a result that is None");
     return values_[value].toTensor();
   }
 
@@ -193,6 +193,7 @@ class Interpreter {
     if (dtype && kind == TypeKind::ScalarTypeType) return toScalarType(*dtype);
     const auto* value = operand.as<Operand::Value>();
     if (value && kind == TypeKind::TensorType) return values_[value->number];
+    if (value && kind == TypeKind::ScalarTypeType) return tensor(value->number).scalar_type();
     return std::nullopt;
   }
 
@@ -263,8 +264,9 @@ class Interpreter {
     }
     if (name == "prims.convert_element_type.default") {
       const std::optional<IValue> self = convert(first, c10::TensorType::get());
-      TORCH_CHECK(self && last.as<DType>(), "fuser: ", name, " takes a tensor and a dtype");
-      return {self->toTensor().to(toScalarType(*last.as<DType>()), false, /*copy=*/true)};
+      const std::optional<IValue> dtype = convert(last, c10::ScalarTypeType::get());
+      TORCH_CHECK(self && dtype, "fuser: ", name, " takes a tensor and a dtype");
+      return {self->toTensor().to(dtype->toScalarType(), false, /*copy=*/true)};
     }
     if (name != "aten._grad_sum_to_size.default") return call(statement);
     const OpDefinition* plain = OpTable::instance().find("aten.sum_to_size.default");

@@ -102,27 +102,6 @@ void range(OpCall& call) {
   call.yield(as(mulAdd(as(index, computeType(dtype)), stride, first), dtype), dtype);
 }
 
-// Four neighbours take the four words of one Philox block.
-void uniform(OpCall& call) {
-  const ProgramValue seed = call.tensor(0);
-  FUSER_SUPPORTED(seed.dtype() == DType::Int64 && product(seed.shape()) == 1,
-                  "the seed is not one int64");
-  const Shape shape = call.shape(1);
-  const auto ofPosition = [&](Expr (*formula)(const Expr&)) {
-    return iota(call.fusion, shape, [&](const std::vector<Expr>& indices) {
-      Expr position = 0;
-      for (int axis = 0; axis < count(shape); ++axis)
-        position = position * shape[axis] + indices[axis];
-      return formula(position);
-    });
-  };
-  call.yield(math(Math::Uniform, {reshape(seed.tensor, {}), sizeValue(call.fusion, call.integer(2)),
-                                  ofPosition([](const Expr& position) { return position / 4; }),
-                                  ofPosition([](const Expr& position) { return position % 4; }),
-                                  constant(call.fusion, 1.0, DType::Float)}),
-             DType::Float);
-}
-
 }  // namespace
 
 void addFactoryOps(OpTable& t) {
@@ -150,7 +129,6 @@ void addFactoryOps(OpTable& t) {
   t.add("arange", str("end, ", kOptions), factory, range);
   t.add("arange.start", str("start, end, ", kOptions), factory, range);
   t.add("arange.start_step", str("start, end, step=1, ", kOptions), factory, range);
-  t.add("fuser.uniform.default", "seed, size, stream=0", uniform);
 }
 
 }  // namespace fuser

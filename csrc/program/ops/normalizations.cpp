@@ -117,8 +117,8 @@ void layerNormBackward(OpCall& call) {
   const Term normalized = (n.x - n.tensor("mean", rows.statistics)) * scale;
   const Term weighted = timesIfGiven(gradient, n.optional("weight", rows.shape));
   const Term slope = -meanOver(weighted * normalized, rows.inner);
-  const Term offset = -meanOver(weighted, rows.inner) * scale;
-  n.yieldIfAsked(mulAdd(mulAdd(normalized, slope, weighted), scale, offset), n.input.shape(),
+  const Term offset = meanOver(weighted, rows.inner);
+  n.yieldIfAsked(mulAdd(normalized, slope, weighted - offset) * scale, n.input.shape(),
                  n.dtype());
   n.yieldIfAsked(sumOver(gradient * normalized, rows.outer), rows.shape,
                  n.dtypeOf("weight", n.dtype()));

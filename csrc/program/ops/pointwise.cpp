@@ -148,7 +148,7 @@ void addLogical(OpTable& table, std::string_view name, Math function) {
 OpDefinition::Translation clampBetween(int low, int high) {
   return [=](OpCall& call) {
     FUSER_SUPPORTED(call.has(low) || call.has(high), "it needs a bound");
-    const Elementwise x(call, {0, low, high}, kExact | kNoBool);
+    const Elementwise x(call, {0, low, high}, kExact);
     Term result = x[0];
     for (const int bound : {low, high}) {
       if (!call.has(bound)) continue;

@@ -216,7 +216,7 @@ void addAxisOps(OpTable& t) {
   t.add("dropout", "input, p, train",
         {.role = OpRole::MaybeView,
          .refusal = [](const std::vector<Operand>& operands) -> const char* {
-           return operands[2] == Operand{false} ? nullptr : "needs train=False: see fuser.uniform";
+           return operands[2] == Operand{false} ? nullptr : "needs train=False: see fuser.dropout";
          }},
         [](OpCall& call) { call.yieldValue(call.tensor(0)); });
   t.add("permute", "self, dims", kView,

@@ -1,0 +1,126 @@
+"""The table of ops: PyTorch's schemas, its page in the docs, and the ops that no OpInfo has.
+
+`python test/python/test_op_table.py` rewrites that page.
+"""
+
+import ast
+import itertools
+
+import pytest
+import torch
+from helpers import ROOT, assert_fused
+from op_calls import Call, check
+
+from torch_fuser._library import native
+
+aten = torch.ops.aten
+PAGE = ROOT / "docs/ops.md"
+INTRODUCTION = """\
+# Supported ops
+
+This page is generated from the table in `csrc/program/ops/`. A [program](programs.md) can name
+these ops, and the front ends fuse them. `torch.compile` and `@torch_fuser.op` also fuse every op
+that PyTorch decomposes into them. Overloads are in brackets, unless the only one is `default`.
+
+Kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool. A call
+that they cannot take runs in PyTorch and gives eager's result: `index` with a mask, `nextafter` on
+16 bits, `empty_strided` with gaps, and norms of empty tensors.
+
+A program cannot name `pad` in any mode but `constant`, `adaptive_avg_pool` with an output larger
+than 1, `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`), or a norm
+that updates running statistics in place (see `_native_batch_norm_legit_functional`).
+
+| Family | Ops |
+|---|---|
+"""
+
+
+def page():
+    def entry(name, overloads):
+        listed = "" if overloads in (["default"], []) else f" ({', '.join(overloads)})"
+        return f"`{name.removeprefix('aten.')}`{listed}"
+
+    rows = []
+    by_family = sorted(native.op_table(), key=lambda op: op[1])
+    for family, ops in itertools.groupby(by_family, key=lambda op: op[1]):
+        names = itertools.groupby((op[0].split(".") for op in ops), key=lambda parts: parts[:2])
+        entries = [entry(".".join(key), [o for p in parts for o in p[2:]]) for key, parts in names]
+        rows.append(f"| {family} | {', '.join(entries)} |\n")
+    return INTRODUCTION + "".join(rows)
+
+
+def test_the_page_lists_the_table():
+    assert PAGE.read_text() == page(), f"run `python {__file__}`"
+
+
+def test_parameters_and_defaults_are_pytorchs():
+    """The interpreter passes operands by position, and the printer leaves defaults out."""
+    for name, _, parameters in native.op_table():
+        if name.startswith("scalar."):
+            continue
+        namespace, op, overload = name.split(".")
+        schema = getattr(getattr(getattr(torch.ops, namespace), op), overload)._schema
+        ours = ast.parse(f"lambda {parameters}: 0", mode="eval").body.args
+        theirs = schema.arguments[: len(ours.args)]
+        assert [argument.arg for argument in ours.args] == [p.name for p in theirs], name
+        assert all(p.has_default_value() for p in schema.arguments[len(theirs) :]), name
+        defaults = [ast.literal_eval(default) for default in ours.defaults]
+        defaults = [0 if default == "contiguous_format" else default for default in defaults]
+        assert defaults == [p.default_value for p in theirs if p.has_default_value()], name
+
+
+def rare_calls(device):
+    def randn(*shape):
+        return torch.randn(shape, device=device)
+
+    x, gradient, weight = randn(4, 6, 5), randn(4, 6, 5), randn(6)
+    whole, statistics = (x * 9).int(), (randn(6), randn(6).exp())
+    masked = x.masked_fill(torch.arange(4, device=device)[:, None, None] == 0, -torch.inf)
+    return {
+        aten._safe_softmax.default: (masked, -1),
+        aten._native_batch_norm_legit_functional.default: (
+            *(x, weight, weight, *statistics),
+            *(True, 0.1, 1e-5),
+        ),
+        aten.__lshift__.Tensor: (whole, whole.flip(0) * 2),
+        aten.__rshift__.Scalar: (whole, 3),
+        aten.__xor__.Scalar: (whole, 21),
+        aten.copy.default: (x.transpose(0, 1).half(), randn(5)),
+        aten.div.Scalar_mode: (whole, -4),
+        aten.masked_fill.Tensor: (x, x > 0, randn()),
+        aten.pow.Scalar: (2, x),
+        aten.to.other: (x, whole),
+        aten.where.Scalar: (x > 0, 1, 2.5),
+        aten.select_backward.default: (gradient, [4, 3, 6, 5], 1, -2),
+        aten.slice_backward.default: (gradient, [4, 13, 5], 1, 1, 2**63 - 1, 2),
+        torch.ops.prims.convert_element_type.default: (x, torch.bfloat16),
+        torch.ops.fuser.dropout.default: (x.transpose(0, 2), torch.tensor([7], device=device), 0.3),
+    }
+
+
+@pytest.mark.parametrize("op", list(rare_calls("meta")), ids=str)
+def test_ops_that_no_opinfo_reaches(op, device):
+    keywords = {"rounding_mode": "floor"} if op is aten.div.Scalar_mode else {}
+    assert check(Call(op, rare_calls(device)[op], keywords))
+
+
+def test_fused_rms_norm_and_its_backward(device):
+    """Eager has these two only on a GPU."""
+    program = """fuser 1
+        %gradient = tensor
+        %x = tensor
+        %weight = tensor
+        %y, %scale = aten._fused_rms_norm.default(%x, [16], %weight, 1e-06)
+        %dx, %dw = aten._fused_rms_norm_backward.default(%gradient, %x, [16], %scale, %weight, [True, True])
+        return %y
+        return %dx
+        return %dw"""  # noqa: E501
+    gradient, x, weight = (torch.randn(s, device=device) for s in ((5, 16), (5, 16), (16,)))
+    with assert_fused():
+        found = torch.ops.fuser.run(program, [gradient, x, weight], [])
+    y = torch.rms_norm(x.requires_grad_(), [16], weight.requires_grad_(), 1e-6)
+    torch.testing.assert_close(found, [y, *torch.autograd.grad(y, (x, weight), gradient)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

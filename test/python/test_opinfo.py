@@ -1,0 +1,182 @@
+"""PyTorch's own OpInfo samples, for every op in the table.
+
+Each call of a table op that a sample makes, forward or backward, becomes a program of its own.
+By default a few calls of each op run. `--slow` runs every dtype, the special values and the errors.
+"""
+
+import collections
+import contextlib
+import itertools
+
+import pytest
+import torch
+from helpers import DEVICE
+from op_calls import DTYPES, TABLE, Recorder, check
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SHORT_NAMES = {name.split(".")[1] for name in TABLE}
+# OpInfos that reach the table's ops under another name.
+SHORT_NAMES |= {"cross_entropy", "vector_norm", "prelu", "logsigmoid", "__getitem__", "__rpow__"}
+SHORT_NAMES |= {"float", "half", "bfloat16", "int", "byte", "bool", "__rmod__", "__rand__"}
+OPS = [
+    op
+    for op in op_db
+    if {op.name.split(".")[-1], op.aten_name} & SHORT_NAMES
+    and not op.name.startswith("masked.")
+    and set(DTYPES) & set(op.supported_dtypes(DEVICE))
+]
+
+
+def dtypes_of(call):
+    return {tensor.dtype for tensor in call.tensors}
+
+
+# Calls that a program may refuse, or leave to PyTorch, and why.
+LEFT_TO_PYTORCH = {
+    "a mask as an index gives a size that depends on the data": lambda call: (
+        call.name == "aten.index.Tensor" and dtypes_of(call) & {torch.bool, torch.uint8}
+    ),
+    "results are dense": lambda call: "empty_strided" in call.name,
+    "CPUs and GPUs round a range of integers with float bounds differently": lambda call: (
+        "arange" in call.name and not all(type(bound) is int for bound in call.args)
+    ),
+    "kernels hold 16-bit floats in 32 bits": lambda call: "nextafter" in call.name,
+    "nobody needs these on integers or bools": lambda call: (
+        call.name in ("aten.native_dropout_backward.default", "aten.square.default")
+        and not call.args[0].is_floating_point()
+    ),
+    "an empty input has no statistics": lambda call: (
+        "norm" in call.name and not call.args[0].numel()
+    ),
+}
+REFUSALS = ("takes only", "needs train=False", "needs num_classes", "statistics in place")
+
+# Where eager on a CPU differs from eager on a GPU, which kernels follow.
+STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")
+
+
+def cpu_is_wrong(call):
+    """Its vectorized remainder is NaN where the quotient overflows."""
+    if not call.name.startswith(("aten.fmod.", "aten.remainder.")) or len(call.tensors) < 2:
+        return False
+    a, b = (tensor.float() for tensor in call.tensors)
+    return bool(((a / b).isinf() & a.isfinite() & (b != 0)).any())
+
+
+counts = collections.Counter()
+checked = set()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def report_counts():
+    """`pytest -s` shows them."""
+    yield
+    print(f"\nOpInfo calls: {dict(counts)}")
+
+
+def verify(call, dynamic):
+    on_cpu = DEVICE == "cpu"
+    if on_cpu and cpu_is_wrong(call):
+        counts["no reference"] += 1
+        return
+    results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None
+    try:
+        with torch.no_grad():
+            fused = check(call, results, dynamic)
+    except RuntimeError as error:
+        if "in the program, line" not in str(error) or not any(r in str(error) for r in REFUSALS):
+            raise AssertionError(str(call)) from error
+        counts["not in the table"] += 1
+    except AssertionError as error:
+        raise AssertionError(str(call)) from error
+    else:
+        assert fused or any(rule(call) for rule in LEFT_TO_PYTORCH.values()), f"not fused: {call}"
+        counts["fused" if fused else "left to PyTorch"] += 1
+
+
+def calls_of(op, sample):
+    """Composite ops whole, and then their parts with those of backward."""
+    with Recorder() as whole, torch.inference_mode():
+        op(sample.input, *sample.args, **sample.kwargs)
+    with Recorder() as forward:
+        results = tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
+    results = [result for result in results if torch.is_tensor(result) and result.requires_grad]
+    gradients = [torch.randn_like(result) for result in results]
+    # Some ops have no derivative for some of their samples.
+    with Recorder() as backward, contextlib.suppress(RuntimeError):
+        torch.autograd.backward(results, gradients)
+    return whole.calls + forward.calls + backward.calls
+
+
+def samples_of(op, dtype, kind):
+    gradients = op.supports_autograd and dtype in op.supported_backward_dtypes(DEVICE)
+    generate = op.reference_inputs if kind == "reference" else op.sample_inputs
+    for sample in generate(DEVICE, dtype, requires_grad=gradients and kind != "reference"):
+        yield sample.noncontiguous() if kind == "strided" else sample
+
+
+def quick_dtype(position, op):
+    """Ops take turns, so that the quick run meets every dtype."""
+    turn = (torch.float32, torch.bfloat16, DTYPES[position % len(DTYPES)])[position % 3]
+    return next(d for d in (turn, *DTYPES) if d in op.supported_dtypes(DEVICE))
+
+
+@pytest.mark.parametrize("position", range(len(OPS)), ids=[op.full_name for op in OPS])
+def test_the_largest_call_of_each_new_op(position):
+    op = OPS[position]
+    largest = {}
+    kind = "strided" if position % 2 else "plain"
+    for sample in itertools.islice(samples_of(op, quick_dtype(position, op), kind), 12):
+        for call in calls_of(op, sample):
+            size = sum(tensor.numel() for tensor in call.tensors)
+            name = call.name.split(".")[1]
+            if name not in checked and largest.get(name, (-1,))[0] < size < 10_000:
+                largest[name] = (size, call)
+    if not largest:
+        pytest.skip("the ops that it calls were checked above")
+    for name, (_, call) in largest.items():
+        checked.add(name)
+        verify(call, dynamic=position % 5 == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "strided", "reference"])
+@pytest.mark.parametrize(
+    "op, dtype",
+    [
+        pytest.param(op, dtype, id=f"{op.full_name}-{dtype}".replace("torch.", ""))
+        for op in OPS
+        for dtype in DTYPES
+        if dtype in op.supported_dtypes(DEVICE)
+    ],
+)
+def test_every_sample(op, dtype, kind):
+    seen = set()
+    for sample in samples_of(op, dtype, kind):
+        for call in calls_of(op, sample):
+            key = (str(call), id(sample) if kind == "reference" else None)
+            if key not in seen:
+                seen.add(key)
+                verify(call, dynamic=kind == "strided")
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.full_name
+)
+def test_what_eager_refuses_is_refused(op):
+    for case in op.error_inputs(DEVICE):
+        sample = case.sample_input
+        with Recorder() as recorder, torch.inference_mode(), contextlib.suppress(Exception):
+            op(sample.input, *sample.args, **sample.kwargs)
+        for call in recorder.calls[-1:]:
+            try:
+                call.eager()
+            except Exception:
+                results = [True] * max(len(call.op._schema.returns), 1)
+                with pytest.raises((RuntimeError, IndexError, ValueError, TypeError)):
+                    torch.ops.fuser.run(call.program(results), call.tensors, [])
+                    pytest.fail(f"accepted {call}")
+                counts["refused as in eager"] += 1
