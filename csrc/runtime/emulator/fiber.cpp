@@ -4,10 +4,18 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "runtime/system.h"
 #include "support/error.h"
+
+// AddressSanitizer must be told of each switch. Without it in the process, these are null.
+extern "C" {
+[[gnu::weak]] void __sanitizer_start_switch_fiber(void** saved, const void* stack, size_t bytes);
+[[gnu::weak]] void __sanitizer_finish_switch_fiber(void* saved, const void** from, size_t* bytes);
+[[gnu::weak]] void __asan_unpoison_memory_region(const volatile void* address, size_t bytes);
+}
 
 #ifdef FUSER_FAST_FIBERS
 // Pushes the registers that a call preserves, saves the stack pointer in *from, and pops another
@@ -35,6 +43,8 @@ constexpr size_t kStackBytes = size_t{512} << 10;  // only the pages that are to
 
 Fiber* starting = nullptr;
 
+bool isSanitized() { return __sanitizer_start_switch_fiber != nullptr; }
+
 // A kernel without barriers ends each thread before the next starts, and so uses one stack.
 std::vector<char*>& freeStacks() {
   static auto* const stacks = new std::vector<char*>;
@@ -59,22 +69,56 @@ char* takeStack() {
   return static_cast<char*>(memory) + page + stagger;
 }
 
+#ifdef FUSER_FAST_FIBERS
+
+void prepareContext(Context& context, char* stack, void (*function)()) {
+  // Six registers, the address that the switch returns to, and the function's own return address,
+  // whose 0 ends a backtrace.
+  auto* top = reinterpret_cast<uintptr_t*>(stack + kStackBytes);
+  top[-1] = 0;
+  top[-2] = reinterpret_cast<uintptr_t>(function);
+  context = top - 8;
+}
+
+void switchContexts(Context& from, Context& to) { fuserSwitchStacks(&from, to); }
+
+#else
+
+void prepareContext(Context& context, char* stack, void (*function)()) {
+  getcontext(&context);
+  context.uc_stack.ss_sp = stack;
+  context.uc_stack.ss_size = kStackBytes;
+  makecontext(&context, function, 0);
+}
+
+void switchContexts(Context& from, Context& to) { swapcontext(&from, &to); }
+
+#endif
+
+void switchAndReturn(Context& from, Context& to, const void* stack, size_t bytes) {
+  void* saved = nullptr;
+  if (isSanitized()) __sanitizer_start_switch_fiber(&saved, stack, bytes);
+  switchContexts(from, to);
+  if (isSanitized()) __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
+}
+
 }  // namespace
 
 Fiber::~Fiber() {
-  if (stack_ != nullptr) releaseStack();
-}
-
-void Fiber::releaseStack() {
+  if (stack_ == nullptr) return;
+  if (isSanitized()) __asan_unpoison_memory_region(stack_, kStackBytes);
   freeStacks().push_back(stack_);
-  stack_ = nullptr;
 }
 
 void Fiber::enter() {
   Fiber& fiber = *starting;
+  if (isSanitized())
+    __sanitizer_finish_switch_fiber(nullptr, &fiber.callerStack_, &fiber.callerBytes_);
   fiber.body_();
   fiber.ended_ = true;
-  fiber.pause();
+  if (isSanitized())
+    __sanitizer_start_switch_fiber(nullptr, fiber.callerStack_, fiber.callerBytes_);
+  switchContexts(fiber.own_, fiber.caller_);
 }
 
 bool Fiber::resume(void (*body)()) {
@@ -83,41 +127,13 @@ bool Fiber::resume(void (*body)()) {
     body_ = body;
     ended_ = false;
     starting = this;
-    prepareStack();
+    prepareContext(own_, stack_, enter);
   }
-#ifdef FUSER_FAST_FIBERS
-  fuserSwitchStacks(&caller_, own_);
-#else
-  swapcontext(&caller_, &own_);
-#endif
-  if (ended_) releaseStack();
+  switchAndReturn(caller_, own_, stack_, kStackBytes);
+  if (ended_) freeStacks().push_back(std::exchange(stack_, nullptr));
   return ended_;
 }
 
-#ifdef FUSER_FAST_FIBERS
-
-void Fiber::prepareStack() {
-  // Six registers, the address that the switch returns to, and enter()'s own return address, whose
-  // 0 ends a backtrace.
-  auto* top = reinterpret_cast<uintptr_t*>(stack_ + kStackBytes);
-  top[-1] = 0;
-  top[-2] = reinterpret_cast<uintptr_t>(&enter);
-  own_ = top - 8;
-}
-
-void Fiber::pause() { fuserSwitchStacks(&own_, caller_); }
-
-#else
-
-void Fiber::prepareStack() {
-  getcontext(&own_);
-  own_.uc_stack.ss_sp = stack_;
-  own_.uc_stack.ss_size = kStackBytes;
-  makecontext(&own_, enter, 0);
-}
-
-void Fiber::pause() { swapcontext(&own_, &caller_); }
-
-#endif
+void Fiber::pause() { switchAndReturn(own_, caller_, callerStack_, callerBytes_); }
 
 }  // namespace fuser::emulator

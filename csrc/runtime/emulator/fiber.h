@@ -4,14 +4,20 @@
 #include <cstddef>
 
 // On x86-64 a switch is a dozen instructions. swapcontext, which makes a system call, serves the
-// other processors, and the sanitizers, which know how to follow it.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+// other processors.
+#ifdef __x86_64__
 #define FUSER_FAST_FIBERS
 #else
 #include <ucontext.h>
 #endif
 
 namespace fuser::emulator {
+
+#ifdef FUSER_FAST_FIBERS
+using Context = void*;  // the stack pointer
+#else
+using Context = ucontext_t;
+#endif
 
 // Only one thread of the process may use fibers at a time.
 class Fiber {
@@ -30,19 +36,14 @@ class Fiber {
 
  private:
   static void enter();
-  void prepareStack();
-  void releaseStack();
 
   char* stack_ = nullptr;
   void (*body_)() = nullptr;
   bool ended_ = false;
-#ifdef FUSER_FAST_FIBERS
-  void* own_ = nullptr;
-  void* caller_ = nullptr;
-#else
-  ucontext_t own_{};
-  ucontext_t caller_{};
-#endif
+  const void* callerStack_ = nullptr;  // these two are for AddressSanitizer
+  size_t callerBytes_ = 0;
+  Context own_{};
+  Context caller_{};
 };
 
 }  // namespace fuser::emulator
