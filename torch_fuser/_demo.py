@@ -81,8 +81,8 @@ def run_demo() -> None:
         ]
     try:
         print(torch_fuser.explain(block, *inputs), end="\n\n", flush=True)
-    except RuntimeError as error:  # the emulator works without NVRTC
-        print(f"The kernels cannot be listed: {error}\n")
+    except RuntimeError as cause:  # the emulator works without NVRTC
+        print(f"The kernels cannot be listed: {cause}\n")
 
     fused = torch.compile(block, backend="fuser")
     before = torch_fuser.stats()

@@ -15,6 +15,7 @@ from torch_fuser._library import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 _inlining = contextvars.ContextVar("inlining", default=False)
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _defined: dict[str, "_Op"] = {}
 
 
@@ -41,7 +42,7 @@ def _fresh(results: Sequence[Any], args: Sequence[Any]) -> list[Tensor]:
     taken = [arg for arg in args if isinstance(arg, Tensor)]
     fresh = []
     for result in results:
-        is_shared = any(torch._C._is_alias_of(result, other) for other in taken)
+        is_shared = any(_is_alias(result, other) for other in taken)
         fresh.append(result.clone() if is_shared else result)
         taken.append(result)
     return fresh
@@ -85,6 +86,7 @@ class _Op:
         find = functools.partial(self._find, run, False)
         self._kernels.append(native.OpKernels(name, find, autograd))
 
+    @torch._disable_dynamo
     def _find(self, function: Any, training: bool, *args: Any) -> Any:
         if (function, training) not in self._specializations:
             from torch_fuser._fx import specialize
@@ -104,6 +106,7 @@ class _Op:
         results = self._call(*args)
         return tuple(results) if self._result_count > 1 else results[0]
 
+    @torch._disable_dynamo
     def _differentiate(self, *args: Any) -> Sequence[Tensor]:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         is_transformed = torch._C._are_functorch_transforms_active()
@@ -115,7 +118,7 @@ class _Op:
                 return results
         elif self._is_random(args):
             return self._call(*args)  # computing it again for backward would draw other numbers
-        return _Opaque.apply(self, *args)  # type: ignore[no-any-return]
+        return _Opaque.apply(self, *args)
 
     def _is_random(self, args: Sequence[Any]) -> bool:
         from torch._subclasses.fake_tensor import FakeTensorMode

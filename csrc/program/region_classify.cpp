@@ -164,9 +164,10 @@ class Classifier {
         return std::ranges::any_of(node.results, [&](int v) { return v != kUnused && flags[v]; });
       };
       if (facts.use == NodeUse::Fused) {
+        const auto isWritten = [&](int value) { return written[facts_.bases[value]]; };
         const bool isCheap =
-            facts.op->role == OpRole::Factory ||
-            (isWideningCast(node, facts) && !written[facts_.bases[facts.reads[0]]]);
+            facts.op->role == OpRole::Factory || ((node.cheap || isWideningCast(node, facts)) &&
+                                                  std::ranges::none_of(facts.reads, isWritten));
         if (facts.isView || facts.op->role == OpRole::Scalar || (isCheap && !anyResult(escapes))) {
           facts.use = NodeUse::Free;
         }

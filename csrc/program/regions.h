@@ -44,6 +44,7 @@ struct OpGraph {
     bool copies = false;   // an op that may return a view (reshape, contiguous, to) does not here
     // It is left to PyTorch, is pure, and costs nothing, so it may run as early as it can.
     bool trivial = false;
+    bool cheap = false;    // each region that reads it should compute it, rather than load it
     bool rounded = false;  // its 16-bit results are rounded for all their readers
   };
 

@@ -8,11 +8,16 @@ namespace fuser {
 namespace {
 
 using namespace pybind11::literals;
+using Literal = std::variant<bool, int64_t, double>;
 
 // Compiles for the offline device if one is named, else for the GPU, else for the emulator.
 py::list planCall(const std::string& program, const std::vector<at::Tensor>& written,
-                  const std::vector<at::Tensor>& tensors, const std::vector<at::Scalar>& scalars,
+                  const std::vector<at::Tensor>& tensors, const std::vector<Literal>& numbers,
                   std::optional<int> gpu, const std::optional<std::string>& offlineDevice) {
+  std::vector<at::Scalar> scalars;
+  for (const Literal& number : numbers) {
+    std::visit([&](auto content) { scalars.emplace_back(content); }, number);
+  }
   std::vector<KernelReport> kernels;
   {
     const py::gil_scoped_release released;

@@ -16,6 +16,8 @@ void bindProcess(py::module_& module) {
     return py::make_tuple(now.launches.load(), now.compiles.load(), now.diskHits.load(),
                           now.fallbacks.load());
   });
+  module.def("count_fallback", [] { ++stats().fallbacks; });
+  module.def("strict_enabled", strictEnabled);
   module.def("emulation_enabled", emulationEnabled);
 
   module.def("cache_usage", [] {

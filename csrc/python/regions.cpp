@@ -59,6 +59,7 @@ OpGraph::Node toNode(py::handle object) {
   node.refusal = field<std::string>(object, "refusal");
   node.barrier = field<bool>(object, "barrier");
   node.aliases = field<bool>(object, "aliases");
+  node.cheap = field<bool>(object, "cheap");
   node.rounded = field<bool>(object, "rounded");
   return node;
 }

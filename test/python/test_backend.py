@@ -82,9 +82,36 @@ def test_check_passes_right_kernels_and_names_a_wrong_one(device):
         run_and_check(lambda _, tensors, scalars: tensors, program, [inputs[0].detach()], [])
 
 
+@pytest.mark.parametrize("failing", ["rewrite", "partition", "make_runner"])
+def test_a_failing_pass_falls_back_unless_strict(failing, device, monkeypatch):
+    def fail(*_, **__):
+        raise KeyError("broken on purpose")
+
+    inputs = [random(4, 32, device=device), random(32, device=device)]
+    monkeypatch.setattr(f"torch_fuser._fx.autograd.{failing}", fail)
+    with pytest.raises(Exception, match="broken on purpose"):
+        compiled(rms_norm)(*inputs)
+    monkeypatch.setenv("TORCH_FUSER_STRICT", "0")
+    before = torch_fuser.stats().fallbacks
+    with pytest.warns(UserWarning, match="broken on purpose"):
+        actual = results_and_gradients(compiled(rms_norm), inputs)
+    torch.testing.assert_close(actual, results_and_gradients(rms_norm, inputs))
+    assert torch_fuser.stats().fallbacks == before + 1
+
+
+def test_a_failure_in_backward_alone_falls_back(device, monkeypatch):
+    x = random(40, device=device)
+    loss = compiled(lambda x: x.sin().sum())(x)
+    monkeypatch.setenv("TORCH_FUSER_STRICT", "0")
+    monkeypatch.setattr("torch_fuser._fx.autograd.make_runner", None)
+    with pytest.warns(UserWarning, match="PyTorch runs its ops"):
+        loss.backward()
+    torch.testing.assert_close(x.grad, x.cos())
+
+
 def test_eager_rounding_gives_eagers_bits(device):
     def function(x, y):
-        return ((x * y + x) * y - 0.3) * x
+        return ((x * y + x) * y - 0.25) * x
 
     x, y = (random(1000, device=device, dtype=torch.bfloat16, grad=False) for _ in range(2))
     with assert_fused():

@@ -20,6 +20,15 @@ def test_gradients_are_averaged_over_the_ranks(tmp_path):
         assert all("matches" in printed for printed in pool.map(launch, range(RANKS)))
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, 16), nn.LayerNorm(16)
+
+    def forward(self, x):
+        return x + self.norm(self.linear(x)).tanh()
+
+
 def replicated(model):
     return torch.compile(nn.parallel.DistributedDataParallel(model), backend="fuser")
 
@@ -38,8 +47,8 @@ def run_rank(rank, store):
     torch.manual_seed(0)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=RANKS)
-    blocks = [nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()) for _ in range(2)]
-    eager, batches = nn.Sequential(*blocks).to(DEVICE), torch.randn(RANKS, 4, 16, device=DEVICE)
+    eager = nn.Sequential(Block(), Block()).to(DEVICE)
+    batches = torch.randn(RANKS, 4, 16, device=DEVICE)
     models = {wrap: copy.deepcopy(eager) for wrap in (replicated, sharded)}
     eager(batches).square().mean().backward()
     for wrap, model in models.items():

@@ -49,6 +49,24 @@ def test_covers_backward_and_says_what_is_left(tmp_path):
         report.draw(tmp_path / "graph.txt")
 
 
+def test_backward_of_a_loss_on_meta_tensors():
+    labels = torch.empty(64, dtype=torch.int64, device="meta")
+    report = torch_fuser.explain(F.cross_entropy, meta(64, 1000, grad=True), labels)
+    assert [kernel.phase for kernel in report.kernels].count("backward") == 1
+
+
+def test_dropout_masks_are_never_stored():
+    def block(x, weight):
+        for _ in range(2):
+            x = x + F.dropout(x @ weight, 0.1)
+        return x
+
+    x = meta(4096, 512)
+    kernels = torch_fuser.explain(block, x, meta(512, 512)).kernels
+    assert [kernel.bytes_moved // x.nbytes for kernel in kernels] == [3, 3]
+    assert max(kernel.bytes_moved % x.nbytes for kernel in kernels) <= 8  # the seed
+
+
 def test_runs_nothing_even_across_a_graph_break(device):
     def function(x):
         x.mul_(2).add_(1)

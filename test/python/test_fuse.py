@@ -1,9 +1,11 @@
 """torch_fuser.fuse."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_fused, run_python
+from helpers import assert_accurate, assert_fused, run_python
 from torch.fx import symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -58,10 +60,13 @@ def test_gradients_reach_the_shared_parameters(device):
     module, x = Block().to(device).bfloat16(), torch.randn(5, 16, device=device).bfloat16()
     fused = torch_fuser.fuse(symbolic_trace(module), [x])
 
-    def gradients(run):
-        return torch.autograd.grad(run(x)["normalized"].sum(), list(module.parameters()))
+    def gradients(run, x):
+        run.zero_grad()
+        run(x)["normalized"].sum().backward()
+        return [p.grad for p in (module if run is fused else run).parameters()]
 
-    torch.testing.assert_close(gradients(fused), gradients(module), rtol=0.05, atol=0.05)
+    exact = gradients(copy.deepcopy(module).double(), x.double())
+    assert_accurate(gradients(fused, x), gradients(module, x), exact)
 
 
 def test_writes_to_inputs(device):

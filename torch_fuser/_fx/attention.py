@@ -29,7 +29,10 @@ class _OnlyPureOps(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if op.namespace != "aten" or is_random or "empty" in op.__name__:
             raise _NotConstantError
-        return op(*args, **(kwargs or {}))
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") == torch.device("meta"):  # for explain()
+            kwargs["device"] = torch.device("cpu")
+        return op(*args, **kwargs)
 
 
 def _example(node: Any) -> Any:
@@ -38,7 +41,7 @@ def _example(node: Any) -> Any:
 
 def _is_pure(node: Node) -> bool:
     example = _example(node)
-    if isinstance(example, torch.Tensor) and (example.is_meta or _may_be_mutated(example)):
+    if isinstance(example, torch.Tensor) and _may_be_mutated(example):
         return False
     module = getattr(node.target, "__module__", None)
     return node.op == "call_method" or (node.op == "call_function" and module in _PURE_MODULES)
@@ -112,7 +115,7 @@ def simplify_masks(module: GraphModule) -> None:
     calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
     for node in calls:
         named: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
-        mask = named.get("attn_mask")
+        mask: Any = named.get("attn_mask")
         example, query, key = (_example(item) for item in (mask, named["query"], named["key"]))
         if not isinstance(example, torch.Tensor) or named.get("is_causal") or example.dim() < 2:
             continue
@@ -133,8 +136,9 @@ def simplify_masks(module: GraphModule) -> None:
 
 def _attention_as_on_a_gpu(*args: Any, **kwargs: Any) -> torch.Tensor:
     named = {**dict(zip(_PARAMETERS, args)), **kwargs}
-    query, key, value, mask = (named.get(name) for name in _PARAMETERS[:4])
-    if any(tensor is None or tensor.dim() != 4 for tensor in (query, key, value)):
+    query, key, value = (named[name] for name in _PARAMETERS[:3])
+    mask = named.get("attn_mask")
+    if any(tensor.dim() != 4 for tensor in (query, key, value)):
         return F.scaled_dot_product_attention(*args, **kwargs)
     causal, dropout = named.get("is_causal", False), named.get("dropout_p", 0.0)
     if mask is None:

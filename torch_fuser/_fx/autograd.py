@@ -1,6 +1,8 @@
 """Drives AOTAutograd: traces forward and backward together, rewrites, and partitions."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch_fuser._fx.plans import plan_calls
 from torch_fuser._fx.regions import FusedGraph
 from torch_fuser._fx.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.simplify import remove_identities
+from torch_fuser._library import native
 from torch_fuser._op import inlining_ops
 from torch_fuser._options import Options
 
@@ -25,34 +28,65 @@ def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> Bo
     return boxed(make_runner(fused.graph, owner, options).run)
 
 
+class _PassError(Exception):
+    """A fault of ours, as opposed to one that PyTorch found in the user's code."""
+
+
+@contextlib.contextmanager
+def _our_work(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if native.strict_enabled() or options.offline:
+            raise
+        native.count_fallback()
+        warnings.warn(
+            f"torch_fuser failed on a graph, so PyTorch runs its ops. The cause: {error!r}. "
+            "TORCH_FUSER_STRICT=1 shows where.",
+            stacklevel=2,
+        )
+        raise _PassError from error
+
+
 def trace_and_compile(
     module: torch.nn.Module, inputs: Sequence[Any], options: Options, finish: Finisher
 ) -> Callable[..., Any]:
-    def compiler(kind: str) -> Any:
-        def compile_module(traced: GraphModule, _: Any) -> BoxedFunction:
-            if kind == "inference":
-                remove_identities(traced.graph)
-                rewrite(traced, options)
-            return finish(fuse_graph(traced, options), traced, kind)
+    def compile_module(kind: str, traced: GraphModule, _: Any) -> BoxedFunction:
+        try:
+            with _our_work(options):
+                if kind == "inference":
+                    remove_identities(traced.graph)
+                    rewrite(traced, options)
+                return finish(fuse_graph(traced, options), traced, kind)
+        except _PassError:
+            if kind != "backward":
+                raise
+            # Forward has run already, so it is too late to go back to the original module.
+            return boxed(torch.fx.Interpreter(traced).boxed_run)
 
+    def compiler(kind: str) -> Any:
         # Backward is compiled on its first run, which may be inside a function that Dynamo traces.
-        return torch.compiler.disable(compile_module)
+        return torch.compiler.disable(lambda *args: compile_module(kind, *args))
 
     def split(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-        remove_identities(joint.graph)
-        rewrite(joint, options)
-        return partition(joint, inputs, options, **settings)
+        with _our_work(options):
+            remove_identities(joint.graph)
+            rewrite(joint, options)
+            return partition(joint, inputs, options, **settings)
 
     # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
     config: Any = torch._functorch.config
     settings = config.patch(donated_buffer=False, force_non_lazy_backward_lowering=options.offline)
-    with settings, inlining_ops():
-        return aot_module_simplified(
-            module,  # type: ignore[arg-type]
-            inputs,
-            inference_compiler=compiler("inference"),
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            partition_fn=split,
-            keep_inference_input_mutations=True,
-        )
+    try:
+        with settings, inlining_ops():
+            return aot_module_simplified(
+                module,  # type: ignore[arg-type]
+                inputs,
+                inference_compiler=compiler("inference"),
+                fw_compiler=compiler("forward"),
+                bw_compiler=compiler("backward"),
+                partition_fn=split,
+                keep_inference_input_mutations=True,
+            )
+    except _PassError:
+        return module.forward

@@ -50,7 +50,7 @@ class CudaGraphs:
             return run
         if device is None:
             return self._uncaptured_backward(run, self._device)
-        results = module.graph.output_node().args[0]
+        results: Any = module.graph.output_node().args[0]
         replay = cudagraph_trees.cudagraphify_impl(
             run,
             [hint(value(node)) for node in inputs],

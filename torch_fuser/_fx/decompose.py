@@ -39,8 +39,6 @@ _LIBRARY_OPS = (
     *(aten.index_add, aten.index_copy, aten.index_fill, aten.unfold_backward),
 )
 _MORE_OPS = (aten.linalg_vector_norm, aten.threshold, aten.hardtanh, aten.elu, aten.full_like)
-# The names of _foreach ops that are not the name of the op that they repeat.
-_FOREACH_NAMES = {"norm": "linalg_vector_norm"}
 
 
 @functools.cache
@@ -59,10 +57,10 @@ def _stock() -> dict[Any, Function]:
 def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
     """One element's share of a _foreach op."""
     if name in ("addcmul", "addcdiv") and len(args) == 4:
-        args, kwargs = args[:3], {"value": args[3]}
+        return getattr(aten, name)(*args[:3], value=args[3])
     if name in ("maximum", "minimum") and not isinstance(args[1], torch.Tensor):
         name = "clamp_min" if name == "maximum" else "clamp_max"
-    return getattr(aten, _FOREACH_NAMES.get(name, name))(*args, **kwargs)
+    return getattr(aten, "linalg_vector_norm" if name == "norm" else name)(*args, **kwargs)
 
 
 def _split_foreach(rewriter: Rewriter, node: Node) -> None:
@@ -111,7 +109,6 @@ def _is_candidate(node: Node, rewriter: Rewriter) -> bool:
     return (
         isinstance(node.target, OpOverload)
         and not (is_view(node) or has_effects(node) or is_random(node))
-        and "unbacked_bindings" not in node.meta
         and all(numel(tensor) > 0 for tensor in tensors_of(node)[:1])
         and all(is_tensor(user) or value(user) is None for user in _getitems(node))
         and not refusal(node, rewriter.options)

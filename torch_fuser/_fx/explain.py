@@ -1,9 +1,10 @@
 """torch_fuser.explain: compiles a call as torch.compile would, and reports instead of running."""
 
+import contextlib
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,29 @@ class _Phase:
         return vertices
 
 
+@contextlib.contextmanager
+def _gradients_on_meta() -> Iterator[None]:
+    """Traced on the meta device, composites with a Python meta kernel (nll_loss) lose gradients."""
+    keys = torch._C.DispatchKey
+    composites = [
+        op
+        for op in torch._decomp.decomposition_table
+        if isinstance(op, torch._ops.OpOverload)
+        and keys.Meta in op.py_kernels
+        and keys.AutogradMeta not in op.py_kernels
+        and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+        and not op.has_kernel_for_dispatch_key(keys.Autograd)
+    ]
+    for op in composites:
+        op.py_impl(keys.AutogradMeta)(op.decompose)
+    try:
+        yield
+    finally:
+        for op in composites:
+            del op.py_kernels[keys.AutogradMeta]
+            op._dispatch_cache.clear()
+
+
 class _CompiledError(Exception):
     """Ends the call once its one graph is compiled."""
 
@@ -111,7 +135,7 @@ def _collect(
         return boxed(list)
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        results = module.graph.output_node().args[0]
+        results: Any = module.graph.output_node().args[0]
         examples = [n.meta["example_value"] if isinstance(n, Node) else n for n in results]
         simplify_masks(module)
         keep_attention_whole(module)
@@ -131,7 +155,7 @@ def _collect(
     call.__code__ = call.__code__.replace()
     config: Any = torch._dynamo.config
     try:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+        with config.patch(recompile_limit=config.accumulated_recompile_limit), _gradients_on_meta():
             torch.compile(call, backend=backend, fullgraph=whole, dynamic=False)(*args, **kwargs)
     except _CompiledError:
         pass

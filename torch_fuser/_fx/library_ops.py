@@ -1,4 +1,4 @@
-"""Rewrites of matrix products and convolutions, which stay with PyTorch but can run faster."""
+"""Rewrites of products, convolutions and pooling, which stay with PyTorch but can cost less."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch_fuser._fx.nodes import (
     HALF_DTYPES,
     argument,
     aten,
+    axis_order,
     hint,
     is_fusible,
     readers,
@@ -22,6 +23,11 @@ from torch_fuser._fx.rewrite import Rewriter
 _ALIGNMENT = 8  # elements of 16 bits; tensor cores want rows that start at multiples of 16 bytes
 # Padding copies the operands. That pays only if each of their elements is used many times.
 MIN_PADDED_SIDE = 256
+_POOLING_GRADIENTS = (
+    aten.max_pool2d_with_indices_backward.default,
+    aten.avg_pool2d_backward.default,
+    aten._adaptive_avg_pool2d_backward.default,
+)
 
 
 def _product_then_bias(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -59,6 +65,20 @@ def split_biases(rewriter: Rewriter) -> None:
             function = _convolution_backward_then_sum if wanted[2] and any(wanted[:2]) else None
         if function is not None and not refusal(node, options):
             rewriter.replace(node, rewriter.call(node, function, *node.args))
+
+
+def _blank(shape: list[Any], order: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+
+
+def forget_pooled_inputs(rewriter: Rewriter) -> None:
+    """A pooling's backward takes its input only for the layout, so forward need not save it."""
+    for node in rewriter.graph.nodes:
+        if node.target in _POOLING_GRADIENTS:
+            x = value(node.args[1])
+            if all(isinstance(size, int) for size in x.shape):
+                layout = list(x.shape), axis_order(x), x.dtype, x.device
+                node.update_arg(1, rewriter.call(node, _blank, *layout))
 
 
 def _is_column_major(matrix: Tensor) -> bool:

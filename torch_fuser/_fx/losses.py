@@ -7,6 +7,7 @@ Eager's backward also sums each row of nll_loss's gradient. That sum is known: t
 element that is not zero.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -83,25 +84,29 @@ def _log_softmax(logits: Tensor, lse: Tensor) -> Tensor:
 
 
 def _log_softmax_backward(
-    grad: Tensor, log_probabilities: Tensor, sums: list[Tensor], axis: int, dtype: torch.dtype
+    terms: list[Tensor], sums: list[Tensor], result: Tensor, axis: int, dtype: torch.dtype
 ) -> Tensor:
-    shape = [1 if index == axis else size for index, size in enumerate(grad.shape)]
-    total = sum((part.reshape(shape) for part in sums[1:]), sums[0].reshape(shape))
-    return narrow(widen(grad) - widen(log_probabilities).exp() * total, dtype)
+    def add(parts: list[Tensor], shape: Any) -> Tensor:
+        return functools.reduce(torch.add, (widen(part).reshape(shape) for part in parts))
+
+    total = add(sums, [1 if index == axis else size for index, size in enumerate(result.shape)])
+    return narrow(add(terms, result.shape) - widen(result).exp() * total, dtype)
 
 
 def _row_sum(grad: Tensor, axis: int) -> Tensor:
     return widen(grad).sum(axis, keepdim=True)
 
 
-def _source(node: Any, axis: int) -> Node:
+def _source(node: Any, axis: int, may_skip_rounding: bool = True) -> Node:
     """Looks through casts, copies, and reshapes that keep the axes up to the class axis."""
 
     def leading(item: Any) -> list[int]:
         return [hint(size) for size in value(item).shape[: axis + 1]]
 
     while node.target in _COPIES + RESHAPES and leading(node) == leading(node.args[0]):
-        if not value(node.args[0]).is_floating_point():
+        before, after = value(node.args[0]).dtype, value(node).dtype
+        rounds = torch.promote_types(before, after) != after
+        if not before.is_floating_point or (rounds and not may_skip_rounding):
             break
         node = node.args[0]
     return node
@@ -124,7 +129,7 @@ def _axis(node: Node) -> int:
 def _rewrite_forward(rewriter: Rewriter, loss: Node) -> None:
     scores = value(loss.args[0])
     axis = _class_axis(scores)
-    source = _source(loss.args[0], axis)
+    source = _source(loss.args[0], axis, may_skip_rounding=False)
     if source.target is not aten._log_softmax.default or _axis(source) != axis:
         return
     if refusal(source, rewriter.options) or numel(scores) == 0:
@@ -156,7 +161,7 @@ def _rewrite_backward(rewriter: Rewriter, node: Node) -> None:
         else rewriter.call(node, _row_sum, term, axis)
         for term, is_known in zip(terms, known)
     ]
-    result = rewriter.call(node, _log_softmax_backward, grad, log_probabilities, sums, axis, dtype)
+    result = rewriter.call(node, _log_softmax_backward, terms, sums, log_probabilities, axis, dtype)
     rewriter.replace(node, result)
 
 

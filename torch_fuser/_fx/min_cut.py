@@ -29,7 +29,8 @@ def cheapest_cut(
 
     for item, cost in costs.items():
         connect((item, 0), (item, 1), cost)
-        for head in [(producer, 0) for producer in producers(item)] or [_SINK]:
+        heads: list[Any] = [(producer, 0) for producer in producers(item)]
+        for head in heads or [_SINK]:
             connect((item, 1), head, math.inf)
 
     # No later path leaves what a failed search has reached, so none needs to enter it.

@@ -23,6 +23,7 @@ DTYPES = frozenset(
 )
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
+COSTLY_OPS = ("sin", "cos", "tan")
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data
 
 
@@ -85,8 +86,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def is_view(node: Node) -> bool:
     """Whether the result shares memory with the first operand."""
+    if not node.args or not isinstance(node.args[0], Node):
+        return False  # autograd takes the conjugate of a plain number, for one
     if node.target is operator.getitem:
-        return isinstance(node.args[0], Node) and is_view(node.args[0])
+        return is_view(node.args[0])
     return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in RESHAPES)
 
 
@@ -109,6 +112,18 @@ def readers(node: Node) -> Iterator[Node]:
 
 def is_size_query(node: Node) -> bool:
     return node.target in (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
+
+
+def is_reduction(node: Node) -> bool:
+    return shrinks(node) or "softmax" in str(node.target)
+
+
+def shrinks(node: Node) -> bool:
+    """Whether the op, which is no view, reads more elements than it yields."""
+    if is_view(node):
+        return False
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    return any(numel(tensor) > numel(tensors_of(node)[0]) for tensor in operands)
 
 
 def is_random(node: Node) -> bool:
@@ -154,6 +169,8 @@ def refusal(node: Node, options: Options) -> str:
             return "only plain strided tensors are supported"
     if not results:
         return ""
+    if node.meta.get("unbacked_bindings"):
+        return "the size of its result depends on data"
     device = results[0].device
     for tensor in operands:
         is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0

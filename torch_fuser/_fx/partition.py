@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_fuser._fx.min_cut import cheapest_cut
 from torch_fuser._fx.nodes import (
+    COSTLY_OPS,
     SYMBOLIC,
     aten,
     base_of,
@@ -23,22 +24,25 @@ from torch_fuser._fx.nodes import (
     has_effects,
     is_fusible,
     is_random,
+    is_reduction,
     is_tensor,
     is_view,
     numel,
     readers,
+    shrinks,
     tensors_of,
     value,
 )
 from torch_fuser._fx.rounding import mark_rounding
 from torch_fuser._fx.simplify import remove_dead_code
-from torch_fuser._options import Options
+from torch_fuser._options import Options, short_name
 
 # The cost of saving a byte. The small steps break ties in favour of less memory.
 _HELD_BY_CALLER, _STORED_ANYWAY, _STORED_FOR_BACKWARD = 100, 101, 200
 _CHECKPOINTED = 10**9
 _FEW_OPS = 24
-_HARMLESS_EFFECTS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
+_BROADCAST_FACTOR = 4
+_ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
 
 
 def _ancestors(nodes: Any, boundary: Any = ()) -> dict[Node, None]:
@@ -52,9 +56,9 @@ def _ancestors(nodes: Any, boundary: Any = ()) -> dict[Node, None]:
     return found
 
 
-def _shrinks(node: Node) -> bool:
-    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-    return any(numel(tensor) > numel(tensors_of(node)[0]) for tensor in operands)
+def _is_broadcast(node: Node) -> bool:
+    results = [tensor for reader in readers(node) for tensor in tensors_of(reader)]
+    return any(numel(result) >= _BROADCAST_FACTOR * numel(value(node)) for result in results)
 
 
 class _Chooser:
@@ -68,6 +72,7 @@ class _Chooser:
         self.mutated = {write.args[0] for write in writes} | _mutated_by_caller(graph)
         self.fusible = {node for node in graph.nodes if is_fusible(node, options)}
         self.backward: set[Node] = set()
+        self.costly: set[Node] = set()
         # How many library calls come before a value, on the longest path. -1 is no data at all.
         self.depth: dict[Node, int] = {}
         for node in graph.nodes:
@@ -80,6 +85,8 @@ class _Chooser:
             if not tensors_of(node) or (is_random(node) and not sources):
                 depth, is_call = -1, False
             self.depth[node] = depth + is_call
+            if short_name(node.target) in COSTLY_OPS or any(s in self.costly for s in sources):
+                self.costly.update([node] if node in self.fusible else [])
 
     def saved_values(self) -> list[Node]:
         in_backward, gradients = _ancestors(self.gradients), set(self.gradients)
@@ -102,7 +109,13 @@ class _Chooser:
             return [] if node in fixed else [s for s in node.all_input_nodes if s in costs]
 
         cut = cheapest_cut(costs, producers, [node for node in needed if node in costs])
-        return list(dict.fromkeys(map(base_of, cut)))
+        saved: list[Node] = []
+        for node in cut:
+            while is_view(node):  # backward takes the view again, from its base and its sizes
+                node, *sizes = node.all_input_nodes
+                saved += sizes
+            saved.append(node)
+        return list(dict.fromkeys(saved))
 
     def spare_reads(self, saved: list[Node]) -> list[Node]:
         """Has fused readers compute a saved value again, if it comes from just one other.
@@ -129,9 +142,9 @@ class _Chooser:
         """The saved values and inputs from which a few pointwise ops give the node, if they do."""
         leaves, inner = [], [node]
         for current in inner:
-            if len(inner) > _FEW_OPS or current not in self.fusible or _shrinks(current):
+            if len(inner) > _FEW_OPS or current not in self.fusible:
                 return []
-            if not is_tensor(current) or "softmax" in str(current.target):
+            if not is_tensor(current) or is_reduction(current):
                 return []
             for source in current.all_input_nodes:
                 if source in saved or (source.op == "placeholder" and source not in self.mutated):
@@ -171,13 +184,15 @@ class _Chooser:
             return self._can_recompute(node.all_input_nodes[0])
         if node not in self.fusible:
             return False
+        if node in self.costly and is_tensor(node) and _is_broadcast(node):
+            return False  # RoPE's tables, which a kernel would compute again for every head
         if self.depth[node] < 0:
             return True
         feeds_library = any(
             reader in self.backward and reader not in self.fusible and reader.op != "output"
             for reader in readers(node)
         )
-        return not (_shrinks(node) or feeds_library or self._outlives_a_library_call(node))
+        return not (shrinks(node) or feeds_library or self._outlives_a_library_call(node))
 
     def _cost(self, node: Node) -> float:
         if isinstance(value(node), torch.SymInt):
@@ -227,12 +242,19 @@ def _sink_recomputation(backward: Graph) -> None:
     placed = set(backward.find_nodes(op="placeholder"))
     of_gradients = set(filter(partitioners._is_tangent, placed))
     for node in order:
-        if node.op == "output" or any(source in of_gradients for source in node.all_input_nodes):
+        if node.op == "placeholder":
+            continue
+        if has_effects(node) or any(source in of_gradients for source in node.all_input_nodes):
             of_gradients.add(node)
             missing = [n for n in _ancestors(node.all_input_nodes, placed) if n not in placed]
             for source in sorted(missing, key=order.__getitem__):
                 node.prepend(source)
+                source.meta = {**source.meta, "recomputed": True}
             placed.update(missing, [node])
+
+
+def _is_assertion(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _ASSERTIONS
 
 
 def _is_ordinary(graph: Graph) -> bool:
@@ -248,8 +270,7 @@ def _is_ordinary(graph: Graph) -> bool:
         elif node.op == "call_function":
             if isinstance(node.target, torch._ops.HigherOrderOperator):
                 return False
-            packet = getattr(node.target, "overloadpacket", None)
-            if has_effects(node) and packet not in _HARMLESS_EFFECTS:
+            if has_effects(node) and not _is_assertion(node):
                 return False
     return True
 
@@ -273,6 +294,9 @@ def partition(
     forward, backward = partitioners._extract_fwd_bwd_modules(
         joint, list(filter(is_tensor, saved)), sizes, num_fwd_outputs=num_fwd_outputs
     )
+    for node in backward.graph.nodes:  # forward's assertions have held already
+        if _is_assertion(node) and node.meta.get("partitioner_tag") != "is_backward":
+            backward.graph.erase_node(node)
     remove_dead_code(backward.graph, keep_random=False)
     if any(map(is_random, recomputed)):
         forward, backward = partitioners.functionalize_rng_ops(joint, forward, backward, len(sizes))

@@ -4,14 +4,15 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
 from torch_fuser._fx.decompose import decompose
-from torch_fuser._fx.library_ops import pad_products, split_biases
+from torch_fuser._fx.library_ops import forget_pooled_inputs, pad_products, split_biases
 from torch_fuser._fx.losses import rewrite_cross_entropy
 from torch_fuser._fx.mutation import restore_writes
 from torch_fuser._fx.nodes import tensors_of
 from torch_fuser._fx.random import rewrite_random_ops
 from torch_fuser._fx.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.rewrite import Rewriter
-from torch_fuser._fx.simplify import merge_duplicates, remove_dead_code
+from torch_fuser._fx.simplify import merge_duplicates, remove_dead_code, shorten_views
+from torch_fuser._fx.sizes import compute_sizes_from_inputs
 from torch_fuser._options import Options
 
 
@@ -27,10 +28,13 @@ def rewrite(module: GraphModule, options: Options) -> None:
     rewrite_random_ops(rewriter)
     rewrite_cross_entropy(rewriter)
     decompose(rewriter)
+    forget_pooled_inputs(rewriter)
     remove_dead_code(graph)
     if not options.eager_rounding:
         pad_products(rewriter)
         split_biases(rewriter)
+    compute_sizes_from_inputs(graph)
+    shorten_views(graph)
     merge_duplicates(graph)
     remove_dead_code(graph)
 

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from torch_fuser._fx.nodes import (
+    COSTLY_OPS,
     DTYPES,
     aten,
     axis_order,
@@ -16,6 +17,8 @@ from torch_fuser._fx.nodes import (
     in_table,
     is_dense,
     is_random,
+    is_reduction,
+    is_tensor,
     is_view,
     readers,
     refusal,
@@ -24,10 +27,11 @@ from torch_fuser._fx.nodes import (
 )
 from torch_fuser._fx.random import UNIFORM
 from torch_fuser._library import native
-from torch_fuser._options import Options
+from torch_fuser._options import Options, short_name
 
 RUN, RUN_IN_PLACE = torch.ops.fuser.run.default, torch.ops.fuser.run_.default
 _UNUSED = -1
+_CHEAP_DEPTH = 32  # bounds how much of a long chain each region repeats
 _SCALAR_OPS: dict[Any, str] = {
     **{getattr(operator, n): n for n in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
     torch.sym_min: "min",
@@ -64,6 +68,7 @@ class _Op:
     refusal: str
     barrier: bool
     aliases: bool
+    cheap: bool
     rounded: bool
 
 
@@ -104,9 +109,27 @@ def _strides_are_seen(node: Node) -> bool:
     )
 
 
+def _cheap_nodes(graph: Graph) -> set[Node]:
+    """What is better computed where it is read than stored: masks, and what backward repeats."""
+    depths: dict[Node, int] = {}
+    from_nothing: set[Node] = set()
+    for node in graph.nodes:
+        if not (in_table(node.target) and is_tensor(node)) or is_reduction(node):
+            continue
+        sources = [source for source in node.all_input_nodes if is_tensor(source)]
+        depth = max((depths.get(source, 0) for source in sources), default=0) + (not is_view(node))
+        if depth > _CHEAP_DEPTH or short_name(node.target) in COSTLY_OPS:
+            continue
+        if node.target is UNIFORM or from_nothing.issuperset(sources):
+            from_nothing.add(node)
+        if node in from_nothing or node.meta.get("recomputed"):
+            depths[node] = depth
+    return set(depths)
+
+
 class _Builder:
     def __init__(self, graph: Graph, options: Options) -> None:
-        self.options = options
+        self.options, self.cheap = options, _cheap_nodes(graph)
         self.values: list[_Value] = []
         self.examples: list[Any] = []
         self.numbers: dict[Node, int] = {}
@@ -186,6 +209,7 @@ class _Builder:
             refusal=reason,
             barrier=is_kept and not (is_write and not reason),
             aliases=is_view(node) and bool(reason or not in_table(node.target)),
+            cheap=node in self.cheap,
             rounded=node.meta.get("rounded", False),
         )
 

@@ -122,6 +122,7 @@ def _python_call(
 ) -> Callable[..., Any]:
     template, is_several = (node.args, node.kwargs), has_several_results(node)
 
+    @torch.compiler.disable  # backward may run inside a function that Dynamo is watching
     def call(*values: Any) -> Any:
         args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
         result = target(*args, **kwargs)

@@ -6,10 +6,10 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from torch_fuser._fx.nodes import aten, base_of, has_effects, is_random, value
+from torch_fuser._fx.nodes import RESHAPES, aten, base_of, has_effects, is_random, value
 
 _IDENTITIES = (aten.detach.default, aten.alias.default)
-_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+_PLAIN_VIEWS = (*RESHAPES, aten.expand.default, aten.slice.Tensor, aten.t.default)
 
 
 def remove_dead_code(graph: Graph, keep_random: bool = True) -> None:
@@ -25,7 +25,31 @@ def remove_identities(graph: Graph) -> None:
     """Only for a graph that autograd is done with, where `detach` means nothing."""
     for node in graph.nodes:
         if node.target in _IDENTITIES:
-            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+            node.replace_all_uses_with(node.all_input_nodes[0], _is_not_output)
+
+
+def shorten_views(graph: Graph) -> None:
+    """Skips a view that changes nothing or undoes the last. Each costs the host a microsecond."""
+    for node in graph.nodes:
+        if node.target not in _PLAIN_VIEWS:
+            continue
+        source = node.all_input_nodes[0]
+        if node.target in RESHAPES and source.target in RESHAPES:
+            source = source.all_input_nodes[0]
+            node.update_arg(0, source)
+        elif node.target is aten.t.default and source.target is aten.t.default:
+            node.replace_all_uses_with(source.all_input_nodes[0], _is_not_output)
+        if node.target is not aten.t.default and _has_same_shape(node, source):
+            node.replace_all_uses_with(source, _is_not_output)
+
+
+def _has_same_shape(node: Node, other: Node) -> bool:
+    """For all sizes. Comparing symbolic sizes themselves would add a guard."""
+    return str(value(node).shape) == str(value(other).shape)
+
+
+def _is_not_output(user: Node) -> bool:
+    return user.op != "output"
 
 
 def merge_duplicates(graph: Graph) -> None:
@@ -53,7 +77,7 @@ def _is_repeatable(node: Node) -> bool:
         return getattr(node.target, "__module__", None) == "_operator"
     return (
         node.target.namespace in ("aten", "prims")
-        and node.target.overloadpacket not in _UNINITIALIZED
+        and "empty" not in node.target.__name__
         and not is_random(node)
         and "unbacked_bindings" not in node.meta
         and value(node) is not None

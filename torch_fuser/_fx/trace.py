@@ -23,7 +23,8 @@ def fake_like(mode: FakeTensorMode, tensor: torch.Tensor, name: str, symbolic: b
     sizes = [DimDynamic.DYNAMIC if symbolic else DimDynamic.STATIC] * tensor.dim()
     empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     assert mode.shape_env is not None
-    shape, strides = tuple(tensor.shape), tensor.stride()
+    shape: Any = tensor.shape
+    strides: Any = tensor.stride()
     if symbolic:
         shape, strides, _ = mode.shape_env.create_symbolic_sizes_strides_storage_offset(
             empty, ConstantSource(name), symbolic_context=StatelessSymbolicContext(sizes)
