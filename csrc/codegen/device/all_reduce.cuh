@@ -157,8 +157,8 @@ class AllReduce {
   static FUSER_DEVICE void throughScratch(State (&values)[N]) {
     // Members that share a warp first add by shuffles, and then share a row.
     constexpr int kNear = Team::kAdjacent ? 1 : kTeams;
-    constexpr bool kShuffles = kWholeWarps || (!Team::kAdjacent && 32 % kTeams == 0 &&
-                                               Team::kThreads % 32 == 0);
+    constexpr bool kShuffles =
+        kWholeWarps || (!Team::kAdjacent && 32 % kTeams == 0 && Team::kThreads % 32 == 0);
     constexpr int kSharing = kShuffles ? 32 / kNear : 1;
     constexpr int kRows = kMembers / kSharing;
     constexpr int kBytes = kLesser<32 * Team::kThreads, 16384>;

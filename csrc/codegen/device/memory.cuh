@@ -47,7 +47,9 @@ struct Packed {
       return static_cast<S>(bitsAt<kBytes>(i * kBytes));
     } else {
       ElementWords element;
-      FUSER_UNROLL for (int w = 0; w < kBytes / 4; ++w) element.words[w] = words[i * (kBytes / 4) + w];
+      FUSER_UNROLL for (int w = 0; w < kBytes / 4; ++w) {
+        element.words[w] = words[i * (kBytes / 4) + w];
+      }
       return bitCast<S>(element);
     }
   }
@@ -59,7 +61,9 @@ struct Packed {
       setBitsAt<kBytes>(i * kBytes, static_cast<uint32_t>(value));
     } else {
       const auto element = bitCast<ElementWords>(value);
-      FUSER_UNROLL for (int w = 0; w < kBytes / 4; ++w) words[i * (kBytes / 4) + w] = element.words[w];
+      FUSER_UNROLL for (int w = 0; w < kBytes / 4; ++w) {
+        words[i * (kBytes / 4) + w] = element.words[w];
+      }
     }
   }
 
@@ -83,7 +87,7 @@ FUSER_DEVICE void keepPacked(Packed<S, N>& packed) {
   FUSER_UNROLL for (int w = 0; w < Packed<S, N>::kWords; ++w) makeOpaque(packed.words[w]);
 }
 
-// How Width elements are moved: in kCount accesses of kAccessBytes, to which the address is aligned.
+// Width elements move in kCount accesses of kAccessBytes, to which the address is aligned.
 template <class S, int Width>
 struct Vector {
   static_assert((Width & (Width - 1)) == 0);
@@ -100,8 +104,8 @@ FUSER_DEVICE void loadVector(Packed<S, N>& to, int position, const S* address) {
   using V = Vector<S, Width>;
   const int offset = position * static_cast<int>(sizeof(S));
   if constexpr (V::kBytes < 4) {
-    to.template setBitsAt<V::kBytes>(offset,
-                                     readMemory(reinterpret_cast<const typename V::Narrow*>(address)));
+    to.template setBitsAt<V::kBytes>(
+        offset, readMemory(reinterpret_cast<const typename V::Narrow*>(address)));
   } else {
     FUSER_UNROLL for (int a = 0; a < V::kCount; ++a) {
       const auto access = readMemory(reinterpret_cast<const Access<V::kAccessBytes>*>(address) + a);
