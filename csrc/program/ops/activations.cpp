@@ -106,7 +106,8 @@ Term sixthOfRamp(Term value) { return smaller(larger(value + 3, 0), 6) * (1.0 / 
 Term exact(Args x, int position) { return x.call.rounded(x.call.value(position), x.dtype()); }
 
 Term hardTanh(Args x) {
-  FUSER_SUPPORTED(x.dtype() != DType::UInt8 || x.call.literal(1) >= 0, "uint8 has no negative bound");
+  FUSER_SUPPORTED(x.dtype() != DType::UInt8 || x.call.literal(1) >= 0,
+                  "uint8 has no negative bound");
   return smaller(larger(x[0], exact(x, 1)), exact(x, 2));
 }
 
@@ -187,8 +188,7 @@ void addPiecewise(OpTable& t) {
               [](Args x) { return where(x[1] > 0, x[0], x[0] * x[2]); });
   addElementwise(t, "_prelu_kernel", "self, weight", 2, kFloatOnly,
                  [](Args x) { return where(x[0] > 0, x[0], x[0] * x[1]); });
-  addElementwise(t, "hardtanh", "self, min_val=-1, max_val=1", 1, kNoBool | kExact,
-                 hardTanh);
+  addElementwise(t, "hardtanh", "self, min_val=-1, max_val=1", 1, kNoBool | kExact, hardTanh);
   addElementwise(t, "hardtanh_backward", "grad_output, self, min_val, max_val", 2, kFloatOnly,
                  [](Args x) {
                    const Term value = exact(x, 1);

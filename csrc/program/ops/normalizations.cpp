@@ -118,8 +118,7 @@ void layerNormBackward(OpCall& call) {
   const Term weighted = timesIfGiven(gradient, n.optional("weight", rows.shape));
   const Term slope = -meanOver(weighted * normalized, rows.inner);
   const Term offset = meanOver(weighted, rows.inner);
-  n.yieldIfAsked(mulAdd(normalized, slope, weighted - offset) * scale, n.input.shape(),
-                 n.dtype());
+  n.yieldIfAsked(mulAdd(normalized, slope, weighted - offset) * scale, n.input.shape(), n.dtype());
   n.yieldIfAsked(sumOver(gradient * normalized, rows.outer), rows.shape,
                  n.dtypeOf("weight", n.dtype()));
   n.yieldIfAsked(sumOver(gradient, rows.outer), rows.shape, n.dtypeOf("bias", n.dtype()));
