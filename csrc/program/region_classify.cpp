@@ -173,6 +173,7 @@ class Classifier {
         }
         if (!anyResult(live)) facts.use = NodeUse::Dead;
       }
+      if (node.trivial && !anyResult(live)) facts.use = NodeUse::Dead;
       if (facts.use == NodeUse::Dead) continue;
       const bool runsOutside =
           !facts.reason.empty() || (facts.use == NodeUse::Free && anyResult(escapes));

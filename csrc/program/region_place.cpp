@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
-#include <numeric>
+#include <set>
 
 #include "program/region_analysis.h"
 #include "support/containers.h"
@@ -158,6 +158,9 @@ class Placer {
       held = held || nodes_[node].held;
     }
     if (cluster.firstFusedReader <= latest) return cluster.firstFusedReader;
+    // One call fewer: the rotations of q and k wait for each other, as attention waits for both.
+    const auto later = occupied_.upper_bound(first.gap);
+    if (cluster.latest == latest && later != occupied_.end() && *later <= latest) return *later;
     // A cluster that only reads old tensors gains nothing by running early.
     return held ? first.gap : std::min(first.home, latest);
   }
@@ -178,6 +181,7 @@ class Placer {
     std::ranges::stable_sort(order, std::greater(), [&](int node) { return nodes_[node].gap; });
     for (int name : order) {
       const int gap = finalGap(clusters[name]);
+      occupied_.insert(gap);
       for (int node : clusters[name].members) {
         nodes_[node].gap = gap;
         for (int source : nodes_[node].sources) {
@@ -192,6 +196,7 @@ class Placer {
   std::vector<Placement> nodes_;
   std::vector<Memory> memory_;  // by base value
   std::vector<int> stretchStarts_;
+  std::set<int> occupied_;  // the gaps that clusters have settled in
   int now_ = 0;
 };
 

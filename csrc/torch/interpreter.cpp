@@ -291,7 +291,8 @@ class Interpreter {
     const at::Tensor& value = tensor(output.value);
     const c10::ScalarType dtype = output.dtype ? toScalarType(*output.dtype) : value.scalar_type();
     const bool canKeep = fresh_[output.value] && dtype == value.scalar_type() &&
-                         !value.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+                         !value.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+                         value.is_non_overlapping_and_dense();
     fresh_[output.value] = false;
     if (!output.order) return canKeep ? value : value.to(dtype, false, /*copy=*/true);
 

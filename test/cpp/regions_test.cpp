@@ -69,6 +69,12 @@ TEST_F(Regions, OpsRiseToThoseThatReadTheSameTensor) {
   EXPECT_EQ(steps({first, second}), "mm [mul relu mul] mm mm");
 }
 
+TEST_F(Regions, OperandsOfOneOpShareARegion) {
+  const int x = input();
+  const int q = relu(mm(x, x));
+  EXPECT_EQ(steps({mm(q, relu(mm(x, x)))}), "mm mm [relu relu] mm");
+}
+
 TEST_F(Regions, ARegionIsConvex) {
   const int y = relu(input());
   EXPECT_EQ(steps({mul(y, mm(y, y))}), "[relu] mm [mul]");

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import DEVICE, assert_fused
+from helpers import DEVICE, assert_fused, run_python
 
 import torch_fuser
 
@@ -200,3 +200,45 @@ def test_many_programs_fit_in_a_bounded_cache():
     for number in [*range(5000), 0]:
         program = f"fuser 1\n%x = tensor\n%y = aten.add.Tensor(%x, {number})\nreturn %y"
         assert interpret(program, [], [x], [])[0].item() == number
+
+
+@pytest.mark.parametrize(
+    "header, mark, rounds", [("", "", False), ("", "rounded", True), ("rounding eager", "", True)]
+)
+def test_an_intermediate_is_rounded_only_on_request(device, header, mark, rounds):
+    program = f"""fuser 1
+        {header}
+        %x = tensor
+        %big = {mark} aten.add.Tensor(%x, 1024)
+        %y = aten.sub.Tensor(%big, 1024)
+        return %y"""
+    x = torch.ones(8, device=device, dtype=torch.bfloat16)
+    with assert_fused():
+        (y,) = run(program, [x], [])
+    assert y.tolist() == [0 if rounds else 1] * 8
+
+
+BROKEN_COMPILER = """
+import warnings, torch, torch_fuser
+program = "fuser 1\\n%x = written tensor\\n%y = aten.add.Tensor(%x, 1)\\nwrite %x = %y"
+x = torch.zeros(3, 9)[:, 1:]
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(3):
+        torch.ops.fuser.run_(program, [x], [], [])
+assert x.eq(3).all() and torch_fuser.stats().fallbacks == 3
+(warning,) = caught
+print(warning.message)
+"""
+
+
+def test_a_failure_of_ours_warns_once_and_saves_a_script_that_repeats_it(tmp_path):
+    broken = {"CXX": "false", "TORCH_FUSER_EMULATE": "1", "TORCH_FUSER_CACHE_DIR": str(tmp_path)}
+    warning = run_python(
+        "-c", BROKEN_COMPILER, TORCH_FUSER_STRICT="0", TMPDIR=str(tmp_path), **broken
+    )
+    (script,) = tmp_path.glob("*.py")
+    assert "so PyTorch runs its ops" in warning and str(script) in warning
+    assert 'tensor(torch.float32, [3, 8], [9, 1], 1, "cpu")' in script.read_text()
+    with pytest.raises(AssertionError, match="torch_fuser failed on this program"):
+        run_python(script, **broken)

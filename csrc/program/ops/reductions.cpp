@@ -170,7 +170,7 @@ void sumToSize(OpCall& call) {
     FUSER_SUPPORTED(shape[axis - added] == 1, "the size does not broadcast to the tensor's");
     axes.push_back(axis);
   }
-  if (axes.empty()) return call.yieldValue(self);
+  if (axes.empty() && !shape.empty()) return call.yieldValue(self);
   const DType dtype = isFloating(self.dtype()) ? self.dtype() : DType::Int64;
   call.yield(squeeze(sumOver(call.widened(self, dtype), axes).get(), axisRange(0, added)), dtype);
 }

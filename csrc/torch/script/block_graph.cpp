@@ -50,8 +50,8 @@ bool isBarrier(const jit::Node* node) {
 // Whether the node does no work on the GPU, and cannot fail.
 bool isTrivial(const jit::Node* node) {
   const c10::Symbol kinds[] = {
-      prim::GetAttr, prim::TupleUnpack, prim::NumToTensor, prim::dtype,
-      prim::device,  aten::size,        aten::dim,         aten::_size_if_not_equal};
+      prim::GetAttr, prim::TupleUnpack,       prim::dtype, prim::device, aten::size,
+      aten::dim,     aten::_size_if_not_equal};
   return contains(kinds, node->kind());
 }
 
@@ -189,7 +189,7 @@ class Describer {
     OpGraph::Node outside{.op = tableName(node),
                           .refusal = "a program cannot say it",
                           .barrier = isBarrier(node),
-                          .trivial = isTrivial(node) || isArithmeticOnSizes(node)};
+                          .trivial = isArithmeticOnSizes(node) || isTrivial(node)};
     std::vector<int> reads;
     for (jit::Value* value : valuesRead(node)) readThroughGlue(value, reads);
     for (const int id : reads) outside.operands.push_back({Operand::Value{id}});

@@ -97,8 +97,17 @@ void fuseBlock(jit::Block* block, const ScriptFacts& facts) {
 
 void fuseGraph(std::shared_ptr<jit::Graph>& graph) {
   if (!passEnabled) return;
-  simplifySizes(*graph);
-  fuseBlock(graph->block(), ScriptFacts(graph));
+  std::shared_ptr<jit::Graph> untouched = graph->copy();
+  try {
+    simplifySizes(*graph);
+    fuseBlock(graph->block(), ScriptFacts(graph));
+  } catch (const std::exception& error) {
+    if (strictEnabled()) throw;
+    ++stats().fallbacks;
+    TORCH_WARN("torch_fuser failed on a TorchScript graph, so it is not fused. The cause: ",
+               error.what());
+    graph = std::move(untouched);
+  }
 }
 
 // By itself PyTorch profiles only what NNC fuses.
