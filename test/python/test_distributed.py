@@ -52,8 +52,9 @@ def run_rank(rank, store):
     models = {wrap: copy.deepcopy(eager) for wrap in (replicated, sharded)}
     eager(batches).square().mean().backward()
     for wrap, model in models.items():
+        run = wrap(model)
         with assert_fused():
-            wrap(model)(batches[rank]).square().mean().backward()
+            run(batches[rank]).square().mean().backward()
         for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
             gradient = ours.grad.full_tensor() if wrap is sharded else ours.grad
             torch.testing.assert_close(gradient, theirs.grad)
