@@ -28,15 +28,20 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import torch; assert torch.__version__ >= "2.11"; print(torch.__path__[0] + "/..")' \
 	  > $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth 2> /dev/null || true
 
+# Commands must land in $(BIN), even if they came along with the user's PyTorch.
+INSTALL_TOOLS = $(BIN)/python -m pip install --ignore-installed
+
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -c 'import torch' 2> /dev/null || $(BIN)/python -m pip install 'torch==2.11.*'
-	$(BIN)/python -m pip install 'setuptools>=70.1' 'cmake>=3.25' ninja numpy
+	$(BIN)/python -m pip install 'setuptools>=70.1' numpy
+	$(INSTALL_TOOLS) 'cmake>=3.25' ninja
 	$(MAKE) build
 	MAX_JOBS=$(JOBS) $(BIN)/python -m pip install --no-build-isolation --editable .
 	touch $@
 
 # Naming the installed PyTorch makes pip choose the torchvision that goes with it.
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-dev: $(VENV)/.installed .ci/linters.txt
+	$(INSTALL_TOOLS) -r .ci/linters.txt
 	$(BIN)/python -m pip install --no-build-isolation --editable '.[dev]' torchvision \
 	  "torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
 	cmake/install_googletest.sh
