@@ -13,7 +13,7 @@ namespace {
 IdKind jointKind(const Domain& ids) {
   IdKind kind = IdKind::Broadcast;
   for (const Id* id : ids) {
-    if (!id->isBroadcast()) kind = id->kind;
+    if (!id->isBroadcast() && kind != IdKind::Reduction) kind = id->kind;
   }
   return kind;
 }
@@ -34,7 +34,7 @@ const Transform* IdPool::replay(const TransformSpec& spec, const Domain& inputs)
   Domain outputs;
   switch (spec.kind) {
     case TransformKind::Split: {
-      const Expr rest = ceilDiv(first, spec.factor);
+      const Expr rest = spec.rest.value_or(ceilDiv(first, spec.factor));
       outputs.push_back(make(spec.factorIsOuter ? spec.factor : rest, kind));
       outputs.push_back(make(spec.factorIsOuter ? rest : spec.factor, kind));
       break;

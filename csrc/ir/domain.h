@@ -55,6 +55,8 @@ struct TransformSpec {
   TransformKind kind = TransformKind::Split;
   Expr factor;  // Split: the extent of one output. Resize: the extent of the output.
   bool factorIsOuter = false;
+  // The extent of a Split's other output, where guards know more than the symbols show.
+  std::optional<Expr> rest;
   Expr offset;
   Expr step = 1;
   bool movesData = true;  // false for a swizzle that only reorders loops

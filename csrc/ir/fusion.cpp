@@ -125,6 +125,17 @@ std::vector<std::vector<Tensor*>> consumersOf(const Fusion& fusion) {
   return consumers;
 }
 
+void replaceUses(Fusion& fusion, const std::unordered_map<const Tensor*, Tensor*>& replacements) {
+  const auto replace = [&](Tensor*& use) {
+    for (auto found = replacements.find(use); found != replacements.end();) {
+      use = found->second;
+      found = replacements.find(use);
+    }
+  };
+  for (Tensor& tensor : fusion.tensors()) std::ranges::for_each(tensor.operands, replace);
+  for (Store& store : fusion.stores) replace(store.tensor);
+}
+
 Shape denseStrides(const Shape& sizes, const std::vector<int>& order) {
   FUSER_ASSERT(order.empty() || order.size() == sizes.size(), "the order [", join(order),
                "] does not fit the shape [", join(sizes), "]");

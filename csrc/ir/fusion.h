@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "ir/sizes.h"
@@ -54,6 +55,9 @@ class Fusion {
   Tensor* make(Type type, Op op, std::vector<Tensor*> operands, const Shape& shape);
   // The tensors that some store needs, producers first.
   std::vector<Tensor*> sorted() const;
+  // Every tensor ever made, by number.
+  const std::deque<Tensor>& tensors() const { return tensors_; }
+  std::deque<Tensor>& tensors() { return tensors_; }
   int tensorCount() const { return static_cast<int>(tensors_.size()); }
 
  private:
@@ -63,6 +67,9 @@ class Fusion {
 
 // Each tensor's consumers, by its number.
 std::vector<std::vector<Tensor*>> consumersOf(const Fusion& fusion);
+
+// Makes every consumer and store of a key use its value instead.
+void replaceUses(Fusion& fusion, const std::unordered_map<const Tensor*, Tensor*>& replacements);
 
 // Strides that leave no gaps, with `order` as in addOutput. Empty means row-major.
 Shape denseStrides(const Shape& sizes, const std::vector<int>& order = {});

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "support/containers.h"
+#include "support/device.h"
 #include "support/error.h"
 
 namespace fuser {
@@ -72,6 +73,22 @@ Expr addressOf(const Layout& layout, const Indices& indices) {
   Expr address = layout.offset;
   for (int i = 0; i < count(indices); ++i) address = address + indices[i] * layout.strides[i];
   return address;
+}
+
+int vectorWidth(const Expr& address, const Expr& lane, Type type, int baseAlignment) {
+  if (lane.isConstant() || type.tuple != Tuple::None) return 1;
+  const int bytes = byteSize(type);
+  const int64_t lanes = lane.range().high + 1;
+  for (int width = static_cast<int>(alignment(lanes, kVectorBytes / bytes)); width > 1;
+       width /= 2) {
+    if (width * bytes > baseAlignment) continue;
+    const Expr within = Expr::index("within", width);
+    const Expr start =
+        substitute(address, {lane}, {Expr::index("vector", lanes / width) * width + within}) -
+        within;
+    if (!dependsOn(start, within) && alignment(start, width) == width) return width;
+  }
+  return 1;
 }
 
 Element operandElement(const Tensor& consumer, int operand, const Indices& logical) {

@@ -48,11 +48,11 @@ Number Sizes::pinArgument(int position) {
   return arguments_[position];
 }
 
-int64_t Sizes::atMost(const Expr& value) {
+int64_t Sizes::atMost(const Expr& value, int marks) {
   if (value.isConstant()) return value.constant();
-  const int64_t bound = powerOfTwoAtLeast(current(value));
-  guard(lessEqual(value, bound));
-  if (bound > 1) guard(less(bound / 2, value));
+  const int64_t step = std::max<int64_t>(powerOfTwoAtLeast(current(value)) / 2 / marks, 1);
+  const int64_t bound = roundUp(current(value), step);
+  guard(both(less(bound - step, value), lessEqual(value, bound)));
   return bound;
 }
 

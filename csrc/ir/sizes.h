@@ -28,8 +28,9 @@ class Sizes {
   // The exact value. A symbol that is pinned gains nothing from being a symbol, so ask for less.
   int64_t pin(const Expr& value);
   Number pinArgument(int position);
-  // A bound for heuristics: the value itself if it is a constant, else the next power of two.
-  int64_t atMost(const Expr& value);
+  // A bound for heuristics: the value itself if it is a constant, else the next of a few marks
+  // between one power of two and the next.
+  int64_t atMost(const Expr& value, int marks = 1);
   // The extent as tensors hold it: a constant if it is 0 or 1, which change what ops mean.
   Expr extent(const Expr& value);
 

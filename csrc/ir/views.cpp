@@ -41,10 +41,10 @@ Domain regroup(Tensor& tensor, const Domain& from, const Shape& to) {
   }
   Domain axes;
   for (int i = 0; i + 1 < count(to); ++i) {
-    const Domain parts = tensor.derive(
-        {.kind = TransformKind::Split, .factor = to[i], .factorIsOuter = true}, {rest});
-    // The guards know that this divides, even where the symbols do not show it.
-    parts[1]->extent = product(Shape(to.begin() + i + 1, to.end()));
+    TransformSpec split{.kind = TransformKind::Split, .factor = to[i], .factorIsOuter = true};
+    const Expr inner = product(Shape(to.begin() + i + 1, to.end()));
+    if (inner != ceilDiv(rest->extent, to[i])) split.rest = inner;
+    const Domain parts = tensor.derive(split, {rest});
     axes.push_back(parts[0]);
     rest = parts[1];
   }

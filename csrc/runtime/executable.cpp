@@ -1,20 +1,165 @@
+// Finding the plan for a call: by its exact signature, else by guards, else by compiling.
 #include "runtime/executable.h"
 
+#include <array>
+#include <bit>
+#include <deque>
+#include <exception>
+#include <map>
+#include <mutex>
+
+#include "runtime/plan.h"
+#include "support/containers.h"
 #include "support/error.h"
 
 namespace fuser {
+namespace {
 
-struct Executable::State {
-  std::shared_ptr<const Program> program;
+constexpr size_t kMostPlans = 128;
+constexpr size_t kMostSignatures = 256;
+
+// A plan, or the reason that there is none, and the calls that it holds for.
+struct Outcome {
+  std::shared_ptr<Plan> plan = std::make_shared<Plan>();
+  std::optional<Binding> binding;
+  std::exception_ptr failure;
+  std::vector<int> written;  // buffers
+
+  bool argumentsMatch(const Call& call) const {
+    return std::ranges::all_of(plan->sizes.pinnedArguments(), [&](const auto& pinned) {
+      const Number given = plan->arguments[pinned.first].read(call);
+      return std::bit_cast<uint64_t>(toDouble(given)) ==
+                 std::bit_cast<uint64_t>(toDouble(pinned.second)) &&
+             (given == pinned.second || std::holds_alternative<double>(given));
+    });
+  }
+
+  std::optional<std::vector<int64_t>> match(const Call& call, const Signature& signature) const {
+    auto values = binding ? binding->solve(signature, plan->sizes) : std::nullopt;
+    if (!values || !argumentsMatch(call)) return std::nullopt;
+    for (const Expr& guard : plan->sizes.guards()) {
+      if (evaluate(guard, plan->sizes, *values) == 0) return std::nullopt;
+    }
+    return values;
+  }
 };
 
-Executable::Executable(std::shared_ptr<const Program> program)
-    : state_(std::make_unique<State>(State{std::move(program)})) {}
+std::pair<uintptr_t, uintptr_t> bytesOf(const TensorArgument& tensor) {
+  int64_t span = 1;
+  for (int i = 0; i < count(tensor.sizes); ++i) {
+    if (tensor.sizes[i] == 0) return {};
+    span += (tensor.sizes[i] - 1) * tensor.strides[i];
+  }
+  const auto first = reinterpret_cast<uintptr_t>(tensor.data);
+  return {first, first + span * byteSize(tensor.dtype)};
+}
+
+// Kernels take their inputs to be distinct memory.
+void requireNoOverlap(const Call& call, const Outcome& outcome) {
+  constexpr uintptr_t kFirstRealAddress = 4096;  // a call that is only explained has none
+  for (const int buffer : outcome.written) {
+    const int written = outcome.plan->buffers[buffer].position;
+    const auto [first, last] = bytesOf(call.tensors[written]);
+    for (int i = 0; first >= kFirstRealAddress && i < count(call.tensors); ++i) {
+      const auto [otherFirst, otherLast] = bytesOf(call.tensors[i]);
+      FUSER_SUPPORTED(i == written || last <= otherFirst || otherLast <= first, "tensor ", written,
+                      " is written to, and shares memory with tensor ", i);
+    }
+  }
+}
+
+}  // namespace
+
+struct Executable::State {
+  struct Known {
+    std::shared_ptr<const Outcome> outcome;
+    std::shared_ptr<const BoundPlan> bound;
+  };
+  struct History {
+    Signature first;
+    std::vector<bool> dynamic;
+  };
+
+  std::shared_ptr<const Program> program;
+  std::mutex mutex;
+  std::map<Signature, Known> known;
+  std::deque<std::shared_ptr<const Outcome>> outcomes;  // the newest first
+  std::map<std::vector<int64_t>, History> histories;    // by the dtypes and ranks
+
+  // Sizes are constants until they are seen to change.
+  const std::vector<bool>& dynamicEntries(const Call& call, const Signature& signature) {
+    std::vector<int64_t> kinds;
+    for (const TensorArgument& tensor : call.tensors) {
+      appendAll(kinds,
+                std::array<int64_t, 2>{static_cast<int64_t>(tensor.dtype), count(tensor.sizes)});
+    }
+    if (histories.size() >= kMostPlans) histories.clear();
+    History& history = histories[kinds];
+    if (history.first.empty()) history = {signature, declaredDynamic(*program, call)};
+    for (int i = 0; i < count(signature); ++i) {
+      if (signature[i] != history.first[i]) history.dynamic[i] = true;
+    }
+    return history.dynamic;
+  }
+
+  std::shared_ptr<const Outcome> make(const Call& call, const Signature& signature) {
+    auto outcome = std::make_shared<Outcome>();
+    Plan& plan = *outcome->plan;
+    Fusion fusion(plan.sizes);
+    const Binding& binding =
+        outcome->binding.emplace(call, signature, dynamicEntries(call, signature), fusion);
+    plan.arguments = binding.arguments;
+    try {
+      translate(*program, fusion, binding.tensors, binding.scalars);
+      for (const Store& store : fusion.stores) {
+        if (fusion.buffers[store.layout.buffer].role == Buffer::Role::Input)
+          appendUnique(outcome->written, store.layout.buffer);
+      }
+      compile(fusion, *program, *call.target, plan);
+    } catch (const std::logic_error& error) {
+      // Nobody but us has written a schedule here, so one that is not valid is our fault too.
+      outcome->failure = std::make_exception_ptr(InternalError(error.what()));
+    } catch (const std::runtime_error&) {
+      outcome->failure = std::current_exception();
+    }
+    return outcome;
+  }
+
+  Known find(const Call& call, const Signature& signature) {
+    const std::scoped_lock lock(mutex);
+    const auto found = known.find(signature);
+    if (found != known.end() && found->second.outcome->argumentsMatch(call)) return found->second;
+
+    std::optional<std::vector<int64_t>> values;
+    auto outcome = std::ranges::find_if(outcomes, [&](const auto& each) {
+      return (values = each->match(call, signature)).has_value();
+    });
+    if (outcome == outcomes.end()) {
+      outcomes.push_front(make(call, signature));
+      if (outcomes.size() > kMostPlans) outcomes.pop_back();
+      outcome = outcomes.begin();
+      values = (*outcome)->match(call, signature);
+    }
+    if (!values) throw InternalError("a plan does not hold for the call that it was made for");
+    if (known.size() >= kMostSignatures) known.clear();
+    return known[signature] = {*outcome,
+                               (*outcome)->failure ? nullptr : bindPlan((*outcome)->plan, *values)};
+  }
+};
+
+Executable::Executable(std::shared_ptr<const Program> program) : state_(std::make_unique<State>()) {
+  state_->program = std::move(program);
+}
 
 Executable::~Executable() = default;
 
-std::shared_ptr<const BoundPlan> Executable::prepare(const Call& /*call*/) {
-  throw Unsupported("no scheduler accepts this program");
+std::shared_ptr<const BoundPlan> Executable::prepare(const Call& call) {
+  thread_local Signature signature;
+  writeSignature(call, signature);
+  State::Known known = state_->find(call, signature);
+  if (known.outcome->failure) std::rethrow_exception(known.outcome->failure);
+  requireNoOverlap(call, *known.outcome);
+  return std::move(known.bound);
 }
 
 }  // namespace fuser

@@ -1,4 +1,4 @@
-// The four kinds of failure. Whose fault it is decides what the caller of the compiler does.
+// The kinds of failure. Whose fault it is decides what the caller of the compiler does.
 #pragma once
 
 #include <stdexcept>
@@ -22,6 +22,11 @@ struct SetupError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Not a failure: these ops cannot be one kernel, so the segmenter cuts them. explain shows why.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A fault of ours.
 struct InternalError : std::logic_error {
   using std::logic_error::logic_error;
@@ -36,5 +41,6 @@ struct InternalError : std::logic_error {
   } while (false)
 #define FUSER_CHECK(condition, ...) FUSER_REQUIRE(::fuser::UserError, condition, __VA_ARGS__)
 #define FUSER_SUPPORTED(condition, ...) FUSER_REQUIRE(::fuser::Unsupported, condition, __VA_ARGS__)
+#define FUSER_REFUSE_UNLESS(condition, ...) FUSER_REQUIRE(::fuser::Refusal, condition, __VA_ARGS__)
 #define FUSER_ASSERT(condition, ...) \
   FUSER_REQUIRE(::fuser::InternalError, condition, __func__, ": ", __VA_ARGS__)

@@ -12,8 +12,8 @@
 namespace fuser {
 namespace {
 
-constexpr std::array<std::string_view, 7> kStages = {"program", "ir",   "segments", "schedule",
-                                                     "ids",     "cuda", "launch"};
+constexpr std::array<std::string_view, 8> kStages = {"program", "ir",   "segments", "schedule",
+                                                     "ids",     "cuda", "launch",   "validate"};
 
 bool isOn(const char* variable) {
   const std::string_view value = environment(variable);
@@ -49,10 +49,14 @@ std::string_view environment(const char* variable) {
 bool emulationEnabled() { return isOn("TORCH_FUSER_EMULATE"); }
 bool strictEnabled() { return isOn("TORCH_FUSER_STRICT"); }
 
-void debugPrint(std::string_view stage, const std::function<std::string()>& text) {
+bool debugEnabled(std::string_view stage) {
   const std::vector<std::string_view> names = namesIn(environment("TORCH_FUSER_DEBUG"));
   warnOfUnknownStages(names);
-  if (!contains(names, stage)) return;
+  return contains(names, stage);
+}
+
+void debugPrint(std::string_view stage, const std::function<std::string()>& text) {
+  if (!debugEnabled(stage)) return;
   // One write, so that the output of several threads does not mix.
   std::string output = str("==== ", stage, " ====\n", text());
   if (!output.ends_with('\n')) output += '\n';

@@ -16,8 +16,10 @@ std::string_view environment(const char* variable);
 bool emulationEnabled();  // TORCH_FUSER_EMULATE
 bool strictEnabled();     // TORCH_FUSER_STRICT
 
-// Prints `text()` to standard error if TORCH_FUSER_DEBUG names the stage. The stages are program,
-// ir, segments, schedule, ids, cuda and launch.
+// Whether TORCH_FUSER_DEBUG names the stage. The stages are program, ir, segments, schedule, ids,
+// cuda and launch, and validate, which prints nothing but checks every ID graph.
+bool debugEnabled(std::string_view stage);
+// Prints `text()` to standard error if it does.
 void debugPrint(std::string_view stage, const std::function<std::string()>& text);
 
 // To standard error, for a fault of the set-up that no result depends on.

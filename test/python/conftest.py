@@ -9,6 +9,7 @@ import pytest
 import torch
 
 os.environ["TORCH_FUSER_STRICT"] = "1"
+os.environ["TORCH_FUSER_DEBUG"] = os.environ.get("TORCH_FUSER_DEBUG", "") + ",validate"
 if not torch.cuda.is_available():
     os.environ["TORCH_FUSER_EMULATE"] = "1"
     torch.set_num_threads(1)

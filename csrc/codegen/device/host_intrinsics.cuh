@@ -171,6 +171,7 @@ inline void startCopy(void* shared, const void* global) {
   emulator->startCopy(shared, global, Bytes);
 }
 
+inline void prefetch(const void* /*global*/) {}
 inline void waitCopies() { emulator->waitCopies(); }
 inline void failIndexCheck(int64_t index, int64_t extent) {
   emulator->failIndexCheck(index, extent);

@@ -107,6 +107,11 @@ FUSER_DEVICE void startCopy(void* shared, const void* global) {
   }
 }
 
+// Asks for the address's line in the L2 cache. Nothing waits for it.
+FUSER_DEVICE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // Waits for the copies that this thread has started.
 FUSER_DEVICE void waitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -1,0 +1,20 @@
+// A lowered kernel as CUDA source. The functions that it calls are in device/.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lowering/kernel_ir.h"
+
+namespace fuser {
+
+// The parameters are the fusion's buffers, then `sizes`, then `arguments`.
+struct PrintedKernel {
+  std::string code;
+  std::vector<Expr> sizes;
+  std::vector<int> arguments;  // their positions in Sizes; each is a double, an int64 or a bool
+};
+
+PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks);
+
+}  // namespace fuser

@@ -1,0 +1,174 @@
+#include "id_model/indexer.h"
+
+#include <array>
+
+#include "support/containers.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+using Known = std::vector<std::pair<const Id*, Expr>>;
+
+const Expr* lookUp(const Known& known, const Id* id) {
+  const auto found = std::ranges::find(known, id, &Known::value_type::first);
+  return found == known.end() ? nullptr : &found->second;
+}
+
+// A broadcast that nothing leads to is at 0.
+Indices valuesOf(const Known& known, const Domain& domain, const Tensor& tensor) {
+  Indices values;
+  for (const Id* id : domain) {
+    const Expr* value = lookUp(known, id);
+    FUSER_CHECK(value != nullptr || id->isBroadcast(), "the loops of ", tensor.name(),
+                " do not determine its axis ", toString(*id));
+    values.push_back(value != nullptr ? *value : 0);
+  }
+  return values;
+}
+
+void record(Known& known, const Domain& domain, const Indices& values) {
+  for (int i = 0; i < count(domain); ++i) {
+    if (lookUp(known, domain[i]) == nullptr) known.emplace_back(domain[i], values[i]);
+  }
+}
+
+bool sameExtents(const Domain& a, const Domain& b) {
+  return std::ranges::equal(a, b, {}, &Id::extent, &Id::extent);
+}
+
+bool equalTransforms(const Transform& a, const Transform& b) {
+  return static_cast<const TransformSpec&>(a) == b && sameExtents(a.inputs, b.inputs) &&
+         sameExtents(a.outputs, b.outputs);
+}
+
+}  // namespace
+
+Indexer::Indexer(const LoopPromotion& promotion) : promotion_(promotion) {
+  for (const Loop& loop : promotion.loops()) {
+    if (loop.isTrivial() || !isHardware(loop.parallel)) continue;
+    Expr& extent = launched_.emplace(loop.parallel, loop.promotion->extent).first->second;
+    extent = maximum(extent, loop.promotion->extent);
+  }
+  for (const Loop& loop : promotion.loops()) {
+    loopIndices_.push_back(loop.isTrivial() ? 0
+                           : isHardware(loop.parallel)
+                               ? index(loop.parallel)
+                               : Expr::index(str("loop", loop.number), loop.promotion->extent));
+  }
+}
+
+Expr Indexer::launched(Parallel hardware) const {
+  const auto found = launched_.find(hardware);
+  return found == launched_.end() ? 1 : found->second;
+}
+
+Expr Indexer::index(Parallel hardware) const {
+  constexpr std::array kNames = {"", "bx", "by", "rank", "tx", "ty"};
+  return Expr::index(kNames.at(static_cast<size_t>(hardware)), launched(hardware));
+}
+
+const Indexer::Carried& Indexer::carryOnce(const Step& step, const Indices& from) {
+  const size_t key = from.front().hash() * 31 + from.back().hash();
+  for (auto [entry, end] = carried_.equal_range(key); entry != end; ++entry) {
+    const Carried& old = entry->second;
+    if (old.forward == step.forward && old.from == from &&
+        equalTransforms(*old.transform, *step.transform)) {
+      return old;
+    }
+  }
+  const Indices to = carry(step, from);
+  return carried_
+      .emplace(key, Carried{step.transform, step.forward, from, to, staysInside(step, to)})
+      ->second;
+}
+
+const Position& Indexer::position(const Tensor& tensor) {
+  if (const auto found = positions_.find(&tensor); found != positions_.end()) return found->second;
+  const Nest& nest = promotion_.nest(tensor);
+  Position position;
+  for (int i = 0; i < count(nest.ids); ++i) {
+    const Loop& loop = *nest.loops[i];
+    position.ids.emplace_back(nest.ids[i], index(loop));
+    if (isHardware(loop.parallel) && launched(loop.parallel) != loop.promotion->extent) {
+      position.inside = both(position.inside, less(index(loop), loop.promotion->extent));
+    }
+  }
+  const auto advance = [&](const Domain& goal) {
+    Domain start;
+    for (Id* id : tensor.allIds()) {
+      if (lookUp(position.ids, id) != nullptr) start.push_back(id);
+    }
+    appendAll(start, nest.ids);
+    const std::vector<Step> steps = path(nest.transforms, start, goal);
+    // What happens to broadcasts and extra IDs alone says nothing about where the tensor ends.
+    Domain real = tensor.logical;
+    std::erase_if(real, [](const Id* id) { return id->isBroadcast(); });
+    const auto matters = [&](const Step& step) {
+      return std::ranges::find_first_of(step.to(), real) != step.to().end();
+    };
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+      if (matters(*step)) appendAll(real, step->from());
+    }
+    for (const Step& step : steps) {
+      const Carried& carried = carryOnce(step, valuesOf(position.ids, step.from(), tensor));
+      position.moves.push_back({step, carried.from, carried.to});
+      record(position.ids, step.to(), carried.to);
+      if (matters(step)) position.inside = both(position.inside, carried.inside);
+    }
+  };
+  Domain goal = tensor.logical;
+  appendAll(goal, nest.extra);
+  std::erase_if(goal, [](const Id* id) { return id->isBroadcast(); });
+  advance(goal);
+  for (auto& [id, value] : position.ids) {
+    if (!id->isBroadcast() && !contains(nest.extra, id)) continue;
+    position.first = both(position.first, lessEqual(value, 0));
+    if (id->isBroadcast()) value = 0;
+  }
+  position.logical = valuesOf(position.ids, tensor.logical, tensor);
+  record(position.ids, tensor.logical, position.logical);
+  advance(tensor.root);
+  position.root = valuesOf(position.ids, tensor.root, tensor);
+  return positions_.emplace(&tensor, std::move(position)).first->second;
+}
+
+std::vector<std::optional<Expr>> Indexer::locate(const Tensor& producer, const Indices& logical,
+                                                 const Domain& goal, const Position& reader) {
+  const Nest& nest = promotion_.nest(producer);
+  Known known;
+  record(known, producer.logical, logical);
+  // Any index of an extra ID holds the same value. The reader's own keeps it in its own thread.
+  Domain free;
+  for (Id* extra : nest.extra) {
+    const auto found = std::ranges::find_if(reader.ids, [&](const auto& entry) {
+      return !extra->isBroadcast() && promotion_.graph().mapped(entry.first, extra);
+    });
+    if (found == reader.ids.end()) free.push_back(extra);
+    known.emplace_back(extra, found == reader.ids.end() ? 0 : found->second);
+  }
+  Domain start = producer.logical;
+  appendAll(start, nest.extra);
+  for (const Step& step : path(nest.transforms, start, goal)) {
+    const Indices from = valuesOf(known, step.from(), producer);
+    // Undoing one of the reader's own steps leads back to where that began. Where a split does not
+    // divide, the simplifier could not know.
+    const auto undone = std::ranges::find_if(reader.moves, [&](const Position::Move& move) {
+      return move.step.forward != step.forward && move.to == from &&
+             equalTransforms(*move.step.transform, *step.transform);
+    });
+    record(known, step.to(),
+           undone != reader.moves.end() ? undone->from : carryOnce(step, from).to);
+    if (std::ranges::all_of(step.from(), [&](const Id* id) { return contains(free, id); })) {
+      appendAll(free, step.to());
+    }
+  }
+  std::vector<std::optional<Expr>> result;
+  for (Id* id : goal) {
+    const bool decided = !id->isBroadcast() && !contains(free, id);
+    result.push_back(decided ? std::optional(valuesOf(known, {id}, producer)[0]) : std::nullopt);
+  }
+  return result;
+}
+
+}  // namespace fuser

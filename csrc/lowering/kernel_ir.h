@@ -1,0 +1,98 @@
+// A kernel as statements: what lowering makes, and the printer prints.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "ir/fusion.h"
+
+namespace fuser {
+
+// One element of a tensor's memory. Where `condition` fails, reading gives 0 and writing does nothing.
+struct Place {
+  const Tensor* tensor = nullptr;
+  Expr index;
+  Expr condition = 1;
+};
+
+// The threads that combine their parts of a reduction.
+struct Team {
+  bool alongX = false;
+  bool alongY = false;
+  bool acrossCluster = false;
+
+  bool operator==(const Team&) const = default;
+};
+
+struct Statement {
+  enum class Kind : uint8_t {
+    For,          // `index` from 0 to `extent`, over `body`
+    If,           // `condition`, `body`, `otherwise`
+    Declare,      // the registers of `target`
+    Bind,         // the symbol `index` stands for the value of the operand from here on
+    Assign,       // `target` gets, or accumulates, its tensor's op applied to `operands`
+    LoadVector,   // `extent` elements from the operand on, to registers or to shared memory
+    AssignVector, // an Assign for each `index` below `extent`, stored or accumulated at once
+    Prefetch,     // of the operand
+    Combine,      // each of `operands`, across `team`
+    KeepPacked,   // `target`
+    WaitCopies,
+    Barrier,
+    AwaitCluster
+  };
+  enum class Unroll : uint8_t { Maybe, Always, Never };
+
+  Kind kind = Kind::Assign;
+  Place target;
+  std::vector<Place> operands;
+  // Pad and Cat: whether each operand has the element. Iota: the value. CheckIndex: the extent, and
+  // whether to check.
+  std::vector<Expr> formulas;
+  Expr index;
+  Expr extent;
+  Expr condition = 1;
+  Unroll unroll = Unroll::Maybe;
+  Team team;
+  std::vector<Statement> body;
+  std::vector<Statement> otherwise;
+};
+
+// A tensor's registers, or its piece of shared memory.
+struct Allocation {
+  int64_t elements = 1;
+  bool scalar = false;  // declared where it is assigned
+  bool packed = false;  // filled by vector loads
+  int64_t sharedOffset = 0;
+};
+
+struct KernelIr {
+  const Fusion* fusion = nullptr;
+  std::vector<Statement> body;
+  std::unordered_map<const Tensor*, Allocation> allocations;
+  struct Hardware {
+    Expr index;  // 0 if it is not used
+    Expr launched = 1;
+  };
+  std::map<Parallel, Hardware> hardware;
+  int64_t sharedBytes = 0;
+  bool wideIndices = false;  // 64 bits, not 32
+
+  int launched(Parallel parallel) const { return static_cast<int>(hardware.at(parallel).launched.constant()); }
+};
+
+// Whether the op gives its one operand's element unchanged.
+constexpr bool isCopy(OpKind kind) {
+  return isView(kind) || kind == OpKind::Read || kind == OpKind::Gather || kind == OpKind::Partials;
+}
+
+// Whether the statement, or any inside it, satisfies `test`.
+template <class Test>
+bool anyStatement(const Statement& statement, const Test& test) {
+  const auto inside = [&](const Statement& child) { return anyStatement(child, test); };
+  return test(statement) || std::ranges::any_of(statement.body, inside) ||
+         std::ranges::any_of(statement.otherwise, inside);
+}
+
+}  // namespace fuser

@@ -1,0 +1,255 @@
+#include "lowering/places.h"
+
+#include "support/containers.h"
+#include "support/device.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+constexpr int64_t kMostLocalBytes = int64_t{64} * 1024;
+
+// Whether each iteration of the loop has a copy of the tensor to itself.
+bool isPrivateTo(const Tensor& tensor, const Loop& loop, int depth) {
+  if (isThread(loop.parallel)) return tensor.memory == Memory::Local;
+  return isBlock(loop.parallel) || depth < tensor.inlinePosition;
+}
+
+std::string axisOf(const Tensor& tensor, int depth) {
+  return str("axis ", depth, " of ", tensor.name(), ", ", toString(*tensor.loop[depth]));
+}
+
+}  // namespace
+
+Places::Places(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kernel)
+    : promotion_(promotion), indexer_(indexer) {
+  for (const Tensor* tensor : kernel.fusion->sorted()) {
+    if (!tensor->hasLoops()) continue;
+    const std::vector<const Loop*>& loops = promotion.nest(*tensor).loops;
+    for (int i = 0; i < count(loops); ++i) {
+      for (int j = 0; j < i && isHardware(loops[i]->parallel); ++j) {
+        FUSER_CHECK(loops[i]->parallel != loops[j]->parallel || loops[i]->isTrivial() ||
+                        loops[j]->isTrivial(),
+                    axisOf(*tensor, i), ", has the same parallel type as its axis ", j);
+      }
+    }
+    const bool reduces = tensor->op.kind == OpKind::Reduce;
+    FUSER_CHECK(!reduces || tensor->memory == Memory::Local, tensor->name(),
+                " is a reduction, so it must be in registers: cache it to put it elsewhere");
+    if (tensor->memory == Memory::Global) continue;
+
+    Allocation& allocation = kernel.allocations[tensor];
+    allocation.elements = (storage_[tensor] = storageOf(*tensor)).elements;
+    const int64_t bytes = allocation.elements * byteSize(tensor->type);
+    if (tensor->memory == Memory::Shared) {
+      allocation.sharedOffset = kernel.sharedBytes;
+      kernel.sharedBytes += roundUp(bytes, kVectorBytes);
+      continue;
+    }
+    FUSER_CHECK(bytes <= kMostLocalBytes, tensor->name(), " would take ", bytes,
+                " bytes in each thread, for the axes ", toString(storage_[tensor].axes),
+                ": inline it further, or parallelize them");
+    allocation.scalar =
+        !reduces && allocation.elements == 1 &&
+        std::all_of(loops.begin() + tensor->inlinePosition, loops.end(), [](const Loop* loop) {
+          return isHardware(loop->parallel) ||
+                 (loop->isTrivial() && loop->parallel != Parallel::Unswitch);
+        });
+  }
+}
+
+Places::Storage Places::storageOf(const Tensor& tensor) const {
+  const Nest& nest = promotion_.nest(tensor);
+  Storage storage;
+  for (Id* id : tensor.allocation.empty() ? nest.ids : tensor.allocation) {
+    const int depth = indexOf(tensor.allocation.empty() ? nest.ids : tensor.loop, id);
+    if (id->kind != IdKind::Iteration ||
+        (depth >= 0 && isPrivateTo(tensor, *nest.loops[depth], depth)))
+      continue;
+    FUSER_CHECK(id->extent.isConstant(), tensor.name(), " must hold all of its axis ",
+                toString(*id), ", whose extent is not a constant");
+    storage.axes.push_back(id);
+    storage.elements *= id->extent.constant();
+  }
+  return storage;
+}
+
+Expr Places::flatIndex(const Tensor& tensor,
+                       const std::vector<std::optional<Expr>>& indices) const {
+  Expr flat = 0;
+  const Domain& axes = storage_.at(&tensor).axes;
+  for (int i = 0; i < count(axes); ++i) flat = flat * axes[i]->extent + indices[i].value_or(0);
+  return flat;
+}
+
+Expr Places::isFirstCopy(const Tensor& tensor) const {
+  const std::vector<const Loop*>& loops = promotion_.nest(tensor).loops;
+  Expr first = 1;
+  for (const Parallel hardware : {Parallel::BlockX, Parallel::BlockY, Parallel::Cluster,
+                                  Parallel::ThreadX, Parallel::ThreadY}) {
+    if (isBlock(hardware) && tensor.memory == Memory::Shared) continue;
+    if (std::ranges::none_of(loops, [&](const Loop* loop) {
+          return loop->parallel == hardware && !loop->isTrivial();
+        })) {
+      first = both(first, less(indexer_.index(hardware), 1));
+    }
+  }
+  return first;
+}
+
+Team Places::teamOf(const Tensor& reduction) const {
+  const Nest& nest = promotion_.nest(reduction);
+  Team team;
+  for (int i = 0; i < count(nest.ids); ++i) {
+    if (!nest.ids[i]->isReduction() || nest.loops[i]->isTrivial()) continue;
+    team.alongX |= nest.loops[i]->parallel == Parallel::ThreadX;
+    team.alongY |= nest.loops[i]->parallel == Parallel::ThreadY;
+    team.acrossCluster |= nest.loops[i]->parallel == Parallel::Cluster;
+  }
+  return team;
+}
+
+Place Places::target(const Tensor& tensor, const Expr& inside) {
+  const Position& position = indexer_.position(tensor);
+  if (tensor.memory == Memory::Global) {
+    return {&tensor, addressOf(tensor.layout, position.logical),
+            both(both(inside, position.first), isFirstCopy(tensor))};
+  }
+  const Nest& nest = promotion_.nest(tensor);
+  const Domain& axes = storage_.at(&tensor).axes;
+  std::vector<std::optional<Expr>> indices;
+  for (Id* id : axes) {
+    const int depth = indexOf(nest.ids, id);
+    indices.push_back(depth >= 0 ? indexer_.index(*nest.loops[depth])
+                                 : indexer_.locate(tensor, position.logical, {id}, position)[0]);
+  }
+  Place place{&tensor, flatIndex(tensor, indices)};
+  if (tensor.memory == Memory::Shared) {
+    place.condition = both(inside, isFirstCopy(tensor));
+  } else if (!tensor.allocation.empty()) {
+    place.condition = inside;
+  } else if (tensor.op.kind == OpKind::Reduce) {
+    // An element that is past the end, or visited again, must not count. A whole row that is past
+    // the end may: nobody reads its result.
+    for (const Expr& clause : clauses(both(inside, position.first))) {
+      for (int i = 0; i < count(nest.ids); ++i) {
+        if (nest.ids[i]->isReduction() && dependsOn(clause, indexer_.index(*nest.loops[i]))) {
+          place.condition = both(place.condition, clause);
+        }
+      }
+    }
+  }
+  return place;
+}
+
+void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
+                              const Indices& logical) {
+  const Nest& nest = promotion_.nest(producer);
+  const std::vector<const Loop*>& theirs = promotion_.nest(consumer).loops;
+  const auto needed = indexer_.locate(producer, logical, nest.ids, indexer_.position(consumer));
+  bool crosses = producer.memory == Memory::Shared && isFirstCopy(producer) != 1;
+  int deepestShared = 0;
+  for (int i = 0; i < count(nest.ids); ++i) {
+    const Loop& loop = *nest.loops[i];
+    const bool shared = i < count(theirs) && theirs[i] == &loop;
+    if (shared) deepestShared = i + 1;
+    if (nest.ids[i]->isReduction()) {
+      FUSER_CHECK(loop.isTrivial() || consumer.op.kind == OpKind::Partials ||
+                      (loop.parallel != Parallel::BlockX && loop.parallel != Parallel::BlockY),
+                  axisOf(producer, i),
+                  ", is reduced across blocks, which never wait for each other: use a cluster");
+      continue;
+    }
+    if (!needed[i] || loop.isTrivial() || *needed[i] == indexer_.index(loop)) continue;
+    if (isThread(loop.parallel) && producer.memory == Memory::Shared) {
+      crosses = true;
+      continue;
+    }
+    FUSER_CHECK(!isHardware(loop.parallel) && !shared, consumer.name(), " needs an element of ",
+                producer.name(), " that another ",
+                isBlock(loop.parallel)    ? "block"
+                : isThread(loop.parallel) ? "thread"
+                                          : "iteration",
+                " has, along ", axisOf(producer, i));
+  }
+  if (crosses) crossing_.insert(&producer);
+  // What waits for other threads happens where the tensor is allocated, after all its loops.
+  FUSER_CHECK(
+      deepestShared <= producer.inlinePosition || (!crosses && producer.op.kind != OpKind::Reduce),
+      consumer.name(), " needs ", producer.name(), " complete, but runs inside ",
+      axisOf(producer, producer.inlinePosition));
+}
+
+Place Places::read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
+                   const Expr& condition) {
+  if (producer.op.kind == OpKind::Input)
+    return {&producer, addressOf(producer.layout, logical), condition};
+  if (!producer.hasLoops()) return {&producer};
+  FUSER_CHECK(producer.memory != Memory::Global, consumer.name(), " reads ", producer.name(),
+              ", which the same kernel stores: store a copy instead");
+  requireReachable(consumer, producer, logical);
+  const Storage& storage = storage_.at(&producer);
+  const Expr index = flatIndex(
+      producer, indexer_.locate(producer, logical, storage.axes, indexer_.position(consumer)));
+  // Registers always hold something, so a read needs only to stay within them.
+  const bool unwritten = producer.memory == Memory::Shared || !producer.allocation.empty();
+  return {&producer, index, unwritten ? condition : inRange(index, storage.elements)};
+}
+
+std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) {
+  const Position& position = indexer_.position(tensor);
+  const Op& op = tensor.op;
+  std::vector<Statement> statements;
+  Statement assignment{.target = target(tensor, inside)};
+  const auto operand = [&](int index, const Element& element) {
+    return read(tensor, *tensor.operands[index], element.indices, both(inside, element.exists));
+  };
+  const auto elementOf = [&](int index) {
+    return operandElementFromRoot(tensor, index, position.root);
+  };
+  const auto bind = [&](int index, const Expr& extent) {
+    const Expr symbol = Expr::index(str("gathered", gathers_++), extent);
+    if (!symbol.isConstant()) {
+      statements.push_back({.kind = Statement::Kind::Bind,
+                            .operands = {operand(index, elementOf(index))},
+                            .index = symbol});
+    }
+    return symbol;
+  };
+
+  Indices values = position.logical;
+  const int gathered = std::max(count(op.symbols) - tensor.rank(), 0);
+  const int plain = count(tensor.operands) - gathered;
+  for (int i = 0; i < gathered; ++i)
+    values.push_back(bind(plain + i, op.symbols[count(values)].limit().value_or(1)));
+  const auto formula = [&](const Expr& expr) { return substitute(expr, op.symbols, values); };
+
+  if (op.kind == OpKind::Read) {
+    assignment.operands = {
+        {tensor.operands[0], formula(op.expr), both(inside, formula(op.condition))}};
+  } else if (op.kind == OpKind::Gather) {
+    const Tensor& source = *tensor.operands[0];
+    FUSER_CHECK(!source.hasLoops(), tensor.name(), " gathers from ", source.name(),
+                ", which is not an input");
+    Element element = elementOf(0);
+    for (int axis = 0, next = 1; axis < source.rank(); ++axis) {
+      if (op.axes[axis] < 0) element.indices[axis] = bind(next++, source.extent(axis));
+    }
+    assignment.operands = {operand(0, element)};
+  } else {
+    for (int i = 0; i < plain; ++i) {
+      const Element element = elementOf(i);
+      if (element.exists == 0) continue;
+      assignment.operands.push_back(operand(i, element));
+      if (op.kind == OpKind::Pad || op.kind == OpKind::Cat)
+        assignment.formulas.push_back(element.exists);
+    }
+  }
+  if (op.kind == OpKind::Iota) assignment.formulas = {formula(op.expr)};
+  if (op.kind == OpKind::CheckIndex)
+    assignment.formulas = {op.expr, both(inside, formula(op.condition))};
+  statements.push_back(std::move(assignment));
+  return statements;
+}
+
+}  // namespace fuser

@@ -1,0 +1,109 @@
+#include "lowering/vectorize.h"
+
+#include "ir/indices.h"
+#include "support/containers.h"
+#include "support/device.h"
+
+namespace fuser {
+namespace {
+
+using Kind = Statement::Kind;
+
+int widthOf(const Place& place, const Expr& lane, const KernelIr& kernel) {
+  const Tensor& tensor = *place.tensor;
+  const int alignment = tensor.memory == Memory::Global
+                            ? kernel.fusion->buffers[tensor.layout.buffer].alignment
+                            : kVectorBytes;
+  return vectorWidth(place.index, lane, tensor.type, alignment);
+}
+
+// The width, and the places whose predicates then hold for a whole vector.
+struct Widening {
+  int width = 1;
+  bool source = false;
+  bool target = false;
+};
+
+Widening widen(const Statement& assignment, const Expr& lane, const KernelIr& kernel) {
+  const Place& target = assignment.target;
+  const Tensor& tensor = *target.tensor;
+  if (tensor.op.kind == OpKind::Reduce) {
+    const bool takesVectors =
+        (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
+        tensor.operands[0]->type.tuple == Tuple::None && !dependsOn(target.index, lane);
+    return {takesVectors ? static_cast<int>(lane.range().high + 1) : 1, false, true};
+  }
+  const int targetWidth = widthOf(target, lane, kernel);
+  if (!isCopy(tensor.op.kind) || assignment.operands[0].tensor->memory == Memory::Local ||
+      assignment.operands[0].tensor->type != tensor.type) {
+    return {tensor.memory == Memory::Local ? 1 : targetWidth, false, true};
+  }
+  const Place& source = assignment.operands[0];
+  const int width = std::min(targetWidth, widthOf(source, lane, kernel));
+  if (tensor.memory == Memory::Local) return {target.condition == 1 ? width : 1, true, false};
+  // An asynchronous copy moves whole words, and cannot fill what a mask leaves out.
+  const bool copies = tensor.memory == Memory::Shared && source.tensor->memory == Memory::Global &&
+                      width * byteSize(tensor.type) >= 4 && tensor.op.condition == 1;
+  return copies ? Widening{width, true, true} : Widening{targetWidth, false, true};
+}
+
+}  // namespace
+
+Statement substitute(Statement statement, const Expr& symbol, const Expr& value) {
+  const auto replace = [&](Expr& expr) { expr = substitute(expr, {symbol}, {value}); };
+  replace(statement.target.index);
+  replace(statement.target.condition);
+  for (Place& place : statement.operands) {
+    replace(place.index);
+    replace(place.condition);
+  }
+  std::ranges::for_each(statement.formulas, replace);
+  return statement;
+}
+
+std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
+  const Expr lane = loop.index;
+  // An index that is gathered for each element leaves nothing to widen.
+  std::vector<Statement> result(loop.body.begin(), loop.body.end() - 1);
+  for (const Statement& bind : result) {
+    if (dependsOn(bind.operands[0].index, lane) || dependsOn(bind.operands[0].condition, lane))
+      return {loop};
+  }
+  const Widening widening = widen(loop.body.back(), lane, kernel);
+  const int width = widening.width;
+  if (width == 1) return {loop};
+
+  const Expr vector = Expr::index(lane.name() + "vector", loop.extent / width);
+  const Expr within = Expr::index(lane.name() + "within", width);
+  const Statement scalar = substitute(loop.body.back(), lane, vector * width + within);
+  Statement wide = scalar;
+  wide.kind = widening.source ? Kind::LoadVector : Kind::AssignVector;
+  wide.index = within;
+  wide.extent = width;
+  Expr condition = 1;
+  if (widening.source) condition = std::exchange(wide.operands[0].condition, 1);
+  if (widening.target) condition = both(condition, std::exchange(wide.target.condition, 1));
+  if (widening.source) wide.operands[0] = substitute(wide, within, 0).operands[0];
+  wide.target.index = substitute(wide.target.index, {within}, {0});
+  if (wide.target.tensor->memory == Memory::Local && widening.source) {
+    kernel.allocations.at(wide.target.tensor).packed = true;
+  }
+
+  Statement choice{.kind = Kind::If, .condition = forAll(condition, {within}), .body = {wide}};
+  if (dependsOn(condition, within)) {
+    choice.otherwise = {{.kind = Kind::For,
+                         .index = within,
+                         .extent = width,
+                         .unroll = Statement::Unroll::Always,
+                         .body = {scalar}}};
+  } else {
+    choice.condition = condition;
+  }
+  loop.index = vector;
+  loop.extent = loop.extent / width;
+  loop.body = {choice.condition == 1 ? wide : choice};
+  result.push_back(vector.isConstant() ? loop.body[0] : loop);
+  return result;
+}
+
+}  // namespace fuser

@@ -1,0 +1,365 @@
+#include "passes/flatten.h"
+
+#include <bit>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "passes/placement.h"
+#include "support/containers.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kMostValues = 2048;
+constexpr int kMostBuffers = 256;  // their pointers take half of the 4 KiB for parameters
+constexpr int64_t kLargestIndex = 512;
+
+// "What is this tensor at these indices?" Outside `mask` nobody will look at the answer, and the
+// indices may be out of bounds.
+struct Question {
+  const Tensor* tensor = nullptr;
+  Indices at;
+  Expr mask = 1;
+
+  bool operator==(const Question&) const = default;
+};
+
+struct QuestionHash {
+  size_t operator()(const Question& question) const {
+    size_t hash = question.mask.hash() + question.tensor->number;
+    for (const Expr& index : question.at) hash = hash * 31 + index.hash();
+    return hash;
+  }
+};
+
+// Zeros of either sign are equal as numbers, but not as constants.
+bool sameValue(const FlatValue& a, const FlatValue& b) {
+  const auto bits = [](const Op& op) { return std::bit_cast<uint64_t>(toDouble(op.value)); };
+  return a.op == b.op && bits(a.op) == bits(b.op) && a.type == b.type && a.operands == b.operands &&
+         a.buffer == b.buffer && a.reduced == b.reduced;
+}
+
+// Drops the clauses about axes that `at` does not have, so that more questions are equal.
+Expr relevantPart(const Expr& mask, const Indices& at) {
+  Expr result = 1;
+  for (const Expr& clause : clauses(mask)) {
+    bool hasIndex = false;
+    bool shared = false;
+    visit(clause, [&](const Expr& part) {
+      if (!part.limit()) return;
+      hasIndex = true;
+      shared |= std::ranges::any_of(at, [&](const Expr& index) { return dependsOn(index, part); });
+    });
+    if (shared || !hasIndex) result = both(result, clause);
+  }
+  return result;
+}
+
+class Flattener {
+ public:
+  Flattener(Fusion& fusion, const std::vector<Store>& stores, const Whereabouts& whereabouts,
+            const Placement& placement, int64_t mostQuestions)
+      : whereabouts_(whereabouts), placement_(placement), mostQuestions_(mostQuestions) {
+    flat_.source = &fusion;
+    flat_.axes = placement.axes();
+    for (const Store& store : stores) stored_.insert(store.tensor);
+    for (const Store& store : stores) addStore(store);
+    flat_.prune();
+  }
+
+  FlatFusion take() { return std::move(flat_); }
+
+ private:
+  // A question whose operands are being answered.
+  struct Pending {
+    Question question;
+    std::vector<int> answers;
+    std::vector<Expr> exists;  // for each answer
+    int asked = 0;
+  };
+
+  void addStore(const Store& store) {
+    Indices at = placement_.of(store.tensor);
+    for (int i = 0; i < count(at); ++i) {
+      if (store.tensor->extent(i) == 1) at[i] = 0;
+    }
+    int value = answer({store.tensor, at});
+    // A store rounds by itself.
+    const FlatValue& last = flat_.values[value];
+    if (last.op.kind == OpKind::Cast && isNarrowFloat(last.type.dtype) &&
+        last.type == flat_.source->buffers[store.layout.buffer].type &&
+        flat_.values[last.operands[0]].type == DType::Float) {
+      value = last.operands[0];
+    }
+    const Expr address = addressOf(store.layout, at);
+    Layout layout{.buffer = store.layout.buffer, .offset = store.layout.offset};
+    for (int i = 0; i < count(flat_.axes); ++i) layout.strides.push_back(flat_.stride(address, i));
+    flat_.stores.push_back({value, layout});
+  }
+
+  int answer(const Question& first) {
+    std::vector<Pending> stack = {{first}};
+    while (!answers_.contains(first)) {
+      Pending& top = stack.back();
+      if (std::optional<Question> next = nextQuestion(top)) {
+        next->mask = relevantPart(next->mask, next->at);
+        if (const auto found = answers_.find(*next); found != answers_.end()) {
+          top.answers.push_back(found->second);
+        } else {
+          stack.push_back({std::move(*next)});
+        }
+        continue;
+      }
+      const int value = conclude(top);
+      answers_.emplace(std::move(top.question), value);
+      FUSER_REFUSE_UNLESS(count(answers_) <= mostQuestions_,
+                          "the same values would be computed at too many different indices");
+      stack.pop_back();
+      if (!stack.empty()) stack.back().answers.push_back(value);
+    }
+    return answers_.at(first);
+  }
+
+  std::optional<Question> nextQuestion(Pending& pending) {
+    const auto& [tensor, at, mask] = pending.question;
+    const int operands = count(tensor->operands);
+    if (pending.asked == 0 && whereabouts_(tensor)) return std::nullopt;
+    while (pending.asked < operands) {
+      // A gather needs its indices before it can ask for its source.
+      const bool gathers = tensor->op.kind == OpKind::Gather;
+      const int operand = gathers ? (pending.asked + 1) % operands : pending.asked;
+      ++pending.asked;
+      const bool reduces = tensor->op.kind == OpKind::Reduce;
+      Element element = operandElement(*tensor, operand, reduces ? placement_.of(tensor) : at);
+      const Expr within = reduces ? 1 : both(mask, element.exists);
+      if (within == 0) continue;
+      if (gathers && operand == 0) pointAt(*tensor, pending.answers, element.indices);
+      for (const Expr& index : element.indices) {
+        FUSER_REFUSE_UNLESS(index.size() <= kLargestIndex || mostQuestions_ == INT64_MAX,
+                            "their indices would be too involved");
+      }
+      pending.exists.push_back(element.exists);
+      return Question{tensor->operands[operand], std::move(element.indices), within};
+    }
+    return std::nullopt;
+  }
+
+  // Each gathered axis gets a symbol that stands for the value of its index.
+  void pointAt(const Tensor& gather, const std::vector<int>& indexValues, Indices& indices) {
+    auto value = indexValues.begin();
+    for (int i = 0; i < count(indices); ++i) {
+      if (gather.op.axes[i] >= 0) continue;
+      indices[i] = Expr::index(str("v", *value), gather.operands[0]->extent(i));
+      valueOfSymbol_.emplace(indices[i], *value++);
+    }
+  }
+
+  int conclude(const Pending& pending) {
+    const auto& [tensor, at, mask] = pending.question;
+    statement_ = tensor->statement;
+    if (const std::optional<Layout> layout = whereabouts_(tensor))
+      return read(*tensor, *layout, at, mask);
+    const Op& op = tensor->op;
+    const std::vector<int>& operands = pending.answers;
+    switch (op.kind) {
+      case OpKind::Iota:
+        return formula({.op = {.kind = OpKind::Iota, .expr = substitute(op.expr, op.symbols, at)},
+                        .type = tensor->type});
+      case OpKind::CheckIndex:
+        return formula({.op = {.kind = op.kind, .expr = op.expr, .condition = mask},
+                        .type = tensor->type,
+                        .operands = operands});
+      case OpKind::Cast:
+        return cast(*tensor, operands[0]);
+      case OpKind::Reduce:
+        return reduction(*tensor, at, operands);
+      case OpKind::Pad:
+      case OpKind::Cat:
+        return choose(*tensor, pending);
+      case OpKind::Gather:
+        return gathered(*tensor, operands);
+      default:
+        if (isView(op.kind)) return operands[0];
+        return add({.op = op, .type = tensor->type, .operands = operands});
+    }
+  }
+
+  int read(const Tensor& tensor, const Layout& layout, const Indices& at, Expr mask) {
+    for (int i = 0; i < count(at); ++i) {
+      if (mask != 1 && inRange(at[i], tensor.extent(i)) == 0) return constant(false, tensor.type);
+    }
+    statement_ = -1;
+    return formula(
+        {.op = {.kind = OpKind::Read, .expr = addressOf(layout, at), .condition = std::move(mask)},
+         .type = tensor.type,
+         .buffer = layout.buffer});
+  }
+
+  // In registers a 16-bit float is a float32, so only rounding is left of a cast between them.
+  int cast(const Tensor& tensor, int operand) {
+    const DType from = flat_.values[operand].type.dtype;
+    const bool skipped = tensor.op.optional && !stored_.contains(&tensor);
+    if (skipped || from == tensor.dtype() || computeType(from) == tensor.dtype()) return operand;
+    return add({.op = {.kind = OpKind::Cast}, .type = tensor.type, .operands = {operand}});
+  }
+
+  int reduction(const Tensor& tensor, const Indices& at, const std::vector<int>& operands) {
+    const Indices& place = placement_.of(&tensor);
+    FlatValue value{.op = tensor.op, .type = tensor.type, .operands = operands};
+    for (int i = 0; i < count(place); ++i) {
+      if (tensor.logical[i]->isReduction()) {
+        value.reduced |= flat_.axesOf(place[i]);
+      } else {
+        FUSER_REFUSE_UNLESS(at[i] == place[i], "a reduction's result is needed for another row");
+      }
+    }
+    return add(std::move(value));
+  }
+
+  int choose(const Tensor& tensor, const Pending& pending) {
+    const bool pads = tensor.op.kind == OpKind::Pad;
+    int next = count(pending.answers) - 1;
+    const bool bare = !pads && next >= 0;
+    int result = bare ? pending.answers[next--] : constant(tensor.op.value, tensor.type);
+    for (; next >= 0; --next) {
+      const int value = pending.answers[next];
+      const Expr& exists = pending.exists[next];
+      // A masked load gives zero by itself.
+      const Op& op = flat_.values[value].op;
+      const bool filled = pads && op.kind == OpKind::Read &&
+                          both(op.condition, exists) == op.condition &&
+                          std::bit_cast<uint64_t>(toDouble(tensor.op.value)) == 0;
+      result =
+          exists == 1 || filled
+              ? value
+              : select(formula({.op = {.kind = OpKind::Iota, .expr = exists}, .type = DType::Bool}),
+                       value, result, tensor.type);
+    }
+    return result;
+  }
+
+  // An index into an axis of extent 1 picks nothing, but must still be checked.
+  int gathered(const Tensor& tensor, const std::vector<int>& operands) {
+    int result = operands.back();
+    auto index = operands.begin();
+    for (int i = 0; i < count(tensor.op.axes); ++i) {
+      if (tensor.op.axes[i] >= 0) continue;
+      if (tensor.operands[0]->extent(i) == 1) {
+        const int used =
+            add({.op = {.kind = OpKind::Cast}, .type = DType::Bool, .operands = {*index}});
+        result = select(used, result, result, tensor.type);
+      }
+      ++index;
+    }
+    return result;
+  }
+
+  int select(int condition, int a, int b, Type type) {
+    return add({.op = {.kind = OpKind::Math, .math = Math::Where},
+                .type = computeType(type.dtype),
+                .operands = {condition, a, b}});
+  }
+
+  int constant(Number number, Type type) {
+    const int value =
+        add({.op = {.kind = OpKind::Constant, .value = number}, .type = computeType(type.dtype)});
+    if (!isNarrowFloat(type.dtype) || toDouble(number) == 0) return value;
+    return add({.op = {.kind = OpKind::Cast}, .type = type, .operands = {value}});
+  }
+
+  // A value with expressions in it. The gathered indices that they mention become operands.
+  int formula(FlatValue value) {
+    for (const Expr* expr : {&value.op.expr, &value.op.condition}) {
+      value.axes |= flat_.axesOf(*expr);
+      if (valueOfSymbol_.empty()) continue;
+      visit(*expr, [&](const Expr& part) {
+        const auto found = valueOfSymbol_.find(part);
+        if (part.isConstant() || found == valueOfSymbol_.end() || contains(value.op.symbols, part))
+          return;
+        value.op.symbols.push_back(part);
+        value.operands.push_back(found->second);
+      });
+    }
+    return add(std::move(value));
+  }
+
+  int add(FlatValue value) {
+    size_t hash = value.op.expr.hash() + value.op.condition.hash() + value.buffer +
+                  std::hash<Number>()(value.op.value);
+    for (const int operand : value.operands) {
+      value.axes |= flat_.values[operand].axes;
+      hash = hash * 31 + operand;
+    }
+    value.axes &= ~value.reduced;
+    value.statement = statement_;
+    for (auto [entry, end] = byHash_.equal_range(hash); entry != end; ++entry) {
+      if (sameValue(flat_.values[entry->second], value)) return entry->second;
+    }
+    flat_.values.push_back(std::move(value));
+    return byHash_.emplace(hash, count(flat_.values) - 1)->second;
+  }
+
+  const Whereabouts& whereabouts_;
+  const Placement& placement_;
+  const int64_t mostQuestions_;
+  FlatFusion flat_;
+  int statement_ = -1;
+  std::unordered_set<const Tensor*> stored_;
+  std::unordered_map<Question, int, QuestionHash> answers_;
+  std::unordered_multimap<size_t, int> byHash_;
+  std::unordered_map<Expr, int> valueOfSymbol_;
+};
+
+std::vector<const Tensor*> coneOf(const std::vector<Store>& stores,
+                                  const Whereabouts& whereabouts) {
+  std::vector<const Tensor*> cone;
+  std::unordered_set<const Tensor*> seen;
+  const auto enter = [&](const Tensor* tensor) {
+    if (seen.insert(tensor).second) cone.push_back(tensor);
+  };
+  for (const Store& store : stores) enter(store.tensor);
+  for (int next = 0; next < count(cone); ++next) {
+    if (!whereabouts(cone[next])) std::ranges::for_each(cone[next]->operands, enter);
+  }
+  return cone;
+}
+
+}  // namespace
+
+FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Whereabouts& whereabouts,
+                   Budget budget) {
+  const std::vector<const Tensor*> cone = coneOf(stores, whereabouts);
+  const auto computed = [&](const Tensor* tensor) { return !whereabouts(tensor); };
+  std::vector<const Tensor*> anchors;
+  for (const Tensor* tensor : cone) {
+    if (tensor->op.kind == OpKind::Reduce && computed(tensor)) anchors.push_back(tensor);
+  }
+  for (const Store& store : stores) appendUnique(anchors, store.tensor);
+  Placement placement(cone, computed, anchors);
+
+  const bool limited = budget == Budget::Limited;
+  const int64_t mostQuestions = limited ? 4 * count(cone) + 256 : INT64_MAX;
+  FlatFusion flat;
+  std::vector<Expr> uses;
+  do {
+    placement.requireOneToOne();
+    flat = Flattener(fusion, stores, whereabouts, placement, mostQuestions).take();
+    uses.clear();
+    for (const FlatValue& value : flat.values) {
+      if (!value.op.expr.isConstant()) uses.push_back(value.op.expr);
+      if (!value.op.condition.isConstant()) uses.push_back(value.op.condition);
+    }
+  } while (placement.refine(uses));
+
+  std::unordered_set<int> buffers;
+  for (const FlatValue& value : flat.values) buffers.insert(value.buffer);
+  for (const FlatStore& store : flat.stores) buffers.insert(store.layout.buffer);
+  FUSER_REFUSE_UNLESS(
+      !limited || (count(flat.values) <= kMostValues && count(buffers) <= kMostBuffers),
+      "one kernel would have too many ops or tensors");
+  arrangeAxes(flat);
+  return flat;
+}
+
+}  // namespace fuser

@@ -1,0 +1,11 @@
+#include "passes/passes.h"
+
+#include "support/options.h"
+
+namespace fuser {
+
+void runPasses(Fusion& fusion, const Device& device) {
+  if (optimizationEnabled("merge_reductions")) mergeReductions(fusion, device);
+}
+
+}  // namespace fuser

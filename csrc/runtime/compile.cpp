@@ -1,0 +1,140 @@
+// The order of everything: passes, segmenter, schedulers, lowering, the printer, NVRTC.
+#include "codegen/printer.h"
+#include "id_model/validator.h"
+#include "lowering/lower.h"
+#include "passes/passes.h"
+#include "runtime/plan.h"
+#include "segmenter/segmenter.h"
+#include "support/containers.h"
+#include "support/error.h"
+#include "support/options.h"
+
+namespace fuser {
+namespace {
+
+constexpr size_t kLongestName = 80;
+
+// After the user's ops, so that a profile can be read: fuser_pow_mean_rsqrt_mul.
+std::string kernelName(const Program& program, const std::vector<int>& statements) {
+  std::vector<std::string> words = {"fuser"};
+  for (const int statement : statements) {
+    std::string word = statementName(program, statement);
+    std::erase_if(word, [](char letter) {
+      return std::isalnum(static_cast<unsigned char>(letter)) == 0 && letter != '_';
+    });
+    word.erase(0, word.find_first_not_of('_'));
+    word.erase(word.find_last_not_of('_') + 1);
+    if (!word.empty() && join(words, "_").size() + word.size() < kLongestName)
+      appendUnique(words, word);
+  }
+  return words.size() == 1 ? "fuser_copy" : join(words, "_");
+}
+
+std::vector<int> statementsOf(const Fusion& fusion) {
+  std::vector<int> statements;
+  for (const Tensor* tensor : fusion.sorted()) {
+    if (tensor->statement >= 0 && tensor->hasLoops()) statements.push_back(tensor->statement);
+  }
+  std::ranges::sort(statements);
+  statements.erase(std::unique(statements.begin(), statements.end()), statements.end());
+  return statements;
+}
+
+// What the kernel moves of each buffer, if caches serve whatever it reads twice.
+std::vector<Expr> bytesMoved(const Fusion& fusion) {
+  std::vector<Expr> read(fusion.buffers.size());
+  std::vector<Expr> moved(fusion.buffers.size());
+  for (const Tensor* tensor : fusion.sorted()) {
+    const Expr elements = product(tensor->shape());
+    if (tensor->op.kind == OpKind::Read) {
+      Expr& total = read[tensor->operands[0]->layout.buffer];
+      total = total + elements;
+    } else if (tensor->memory == Memory::Global && tensor->hasLoops()) {
+      moved[tensor->layout.buffer] = moved[tensor->layout.buffer] + elements;
+    }
+  }
+  for (int i = 0; i < count(moved); ++i) {
+    const Buffer& buffer = fusion.buffers[i];
+    moved[i] = (moved[i] + minimum(read[i], minimum(product(buffer.sizes), buffer.span()))) *
+               byteSize(buffer.type);
+  }
+  return moved;
+}
+
+void compileAll(std::vector<PlannedKernel>& kernels, const Target& target) {
+  std::vector<KernelSource> sources;
+  sources.reserve(kernels.size());
+  for (const PlannedKernel& kernel : kernels) sources.push_back(kernel.source);
+  const auto compiled = compileKernels(sources, target);
+  for (int i = 0; i < count(kernels); ++i) kernels[i].kernel = compiled[i];
+}
+
+}  // namespace
+
+PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
+                         const Device& device) {
+  const Fusion& fusion = *scheduled.fusion;
+  debugPrint("schedule", [&] { return str(scheduled.scheduler, "\n", toString(fusion)); });
+  if (debugEnabled("validate")) validateGraphs(fusion);
+  const KernelIr lowered = lower(fusion, device);
+  PrintedKernel printed = printKernel(lowered, name, scheduled.minimumBlocks);
+  debugPrint("cuda", [&] { return printed.code; });
+
+  std::vector<bool> writes(fusion.buffers.size());
+  for (const Store& store : fusion.stores) writes[store.layout.buffer] = true;
+  const int cluster = lowered.launched(Parallel::Cluster);
+  return {.source = {.name = name,
+                     .code = std::move(printed.code),
+                     .threadsX = lowered.launched(Parallel::ThreadX),
+                     .threadsY = lowered.launched(Parallel::ThreadY),
+                     .clusterBlocks = cluster,
+                     .sharedBytes = static_cast<int>(lowered.sharedBytes)},
+          .buffers = scheduled.buffers,
+          .writes = writes,
+          .sizes = printed.sizes,
+          .arguments = printed.arguments,
+          .blocksX = lowered.hardware.at(Parallel::BlockX).launched * cluster,
+          .blocksY = lowered.hardware.at(Parallel::BlockY).launched,
+          .scheduler = scheduled.scheduler,
+          .statements = statementsOf(fusion),
+          .bytesMoved = bytesMoved(fusion)};
+}
+
+void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan) {
+  const Device& device = target.device;
+  runPasses(fusion, device);
+  debugPrint("ir", [&] { return toString(fusion); });
+  if (debugEnabled("validate")) validateGraphs(fusion);
+
+  std::vector<ScheduledKernel> schedules;
+  for (const Segment& piece : segment(fusion, device)) {
+    debugPrint("segments",
+               [&] { return str(toString(piece.flat), "cuts: ", join(piece.cuts, "; "), "\n"); });
+    const size_t first = plan.kernels.size();
+    for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
+      const std::string name = kernelName(program, statementsOf(*scheduled.fusion));
+      plan.kernels.push_back(planKernel(scheduled, name, device));
+      plan.kernels.back().cuts = {
+          "blocks never wait for each other, so it adds up their partial results"};
+      schedules.push_back(std::move(scheduled));
+    }
+    plan.kernels[first].cuts = piece.cuts;
+  }
+  plan.buffers = fusion.buffers;
+  compileAll(plan.kernels, target);
+
+  // A scheduler can only estimate registers. Fewer blocks at once are better than a spill.
+  for (bool again = true; again;) {
+    again = false;
+    for (int i = 0; i < count(schedules); ++i) {
+      int& blocks = schedules[i].minimumBlocks;
+      if (plan.kernels[i].kernel->spillBytes() == 0 || blocks == 1) continue;
+      blocks = std::max(blocks * 3 / 4, 1);
+      plan.kernels[i].source = planKernel(schedules[i], plan.kernels[i].source.name, device).source;
+      again = true;
+    }
+    if (again) compileAll(plan.kernels, target);
+  }
+}
+
+}  // namespace fuser

@@ -1,0 +1,45 @@
+// Compiled kernels with their buffers and launch sizes, still in terms of symbols.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/signature.h"
+#include "scheduler/scheduler.h"
+
+namespace fuser {
+
+struct PlannedKernel {
+  KernelSource source;
+  std::shared_ptr<const Kernel> kernel;
+  std::vector<int> buffers;    // the plan's, in the order of the parameters
+  std::vector<bool> writes;    // for each of those
+  std::vector<Expr> sizes;     // the parameters that follow
+  std::vector<int> arguments;  // and the last ones
+  Expr blocksX;
+  Expr blocksY;
+
+  std::string scheduler;
+  std::vector<int> statements;
+  std::vector<std::string> cuts;
+  std::vector<Expr> bytesMoved;  // for each buffer
+};
+
+struct Plan {
+  Sizes sizes;
+  std::vector<Buffer> buffers;
+  std::vector<ArgumentSource> arguments;
+  std::vector<PlannedKernel> kernels;
+};
+
+// Lowers and prints a scheduled fusion. It is not compiled yet.
+PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name, const Device& device);
+
+// The whole compiler: fills in `plan.buffers` and `plan.kernels` from a fusion as it was translated.
+void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan);
+
+// The plan with these values for its symbols.
+std::shared_ptr<const BoundPlan> bindPlan(std::shared_ptr<const Plan> plan, const std::vector<int64_t>& values);
+
+}  // namespace fuser

@@ -1,0 +1,31 @@
+#include "scheduler/tools/caching.h"
+
+#include "ir/ops.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+Tensor* stage(Tensor& tensor, Memory memory) {
+  FUSER_CHECK(tensor.inlinePosition == 0, "cache(", tensor.name(), "): it is inlined already");
+  Tensor* cache = copy(&tensor);
+  cache->memory = memory;
+  cache->statement = tensor.statement;
+  return cache;
+}
+
+}  // namespace
+
+Tensor* cacheAfter(Tensor& tensor, Memory memory) {
+  Tensor* cache = stage(tensor, memory);
+  for (Tensor& consumer : tensor.fusion.tensors()) {
+    if (&consumer != cache) std::ranges::replace(consumer.operands, &tensor, cache);
+  }
+  return cache;
+}
+
+Tensor* cacheOperand(Tensor& consumer, int operand, Memory memory) {
+  return consumer.operands.at(operand) = stage(*consumer.operands[operand], memory);
+}
+
+}  // namespace fuser

@@ -1,0 +1,158 @@
+#include "scheduler/tools/canvas.h"
+
+#include <numeric>
+
+#include "scheduler/tools/inlining.h"
+#include "scheduler/tools/loop_domains.h"
+#include "support/containers.h"
+
+namespace fuser {
+
+Id* Reference::merge(AxisSet axes) {
+  Domain ids;
+  for (const int axis : members(axes)) ids.push_back(tensor_.logical[axis]);
+  return merge(ids);
+}
+
+Id* Reference::merge(const Domain& ids) {
+  Id* merged = nullptr;
+  for (Id* id : ids) {
+    if (id == nullptr || id->isBroadcast()) continue;
+    merged = merged == nullptr ? id : derive({.kind = TransformKind::Merge}, {merged, id})[0];
+  }
+  return merged;
+}
+
+std::pair<Id*, Id*> Reference::split(Id* id, int64_t factor, std::optional<int64_t> outer) {
+  if (id == nullptr) return {};
+  TransformSpec spec{.kind = TransformKind::Split, .factor = factor};
+  if (outer && ceilDiv(id->extent, factor) != *outer) spec.rest = *outer;
+  if (factor == 1 && !spec.rest) return {id, nullptr};
+  if (id->extent == factor && !spec.rest) return {nullptr, id};
+  const Domain parts = derive(spec, {id});
+  return {parts[0], parts[1]};
+}
+
+void Reference::order(const std::vector<Axis>& axes) {
+  Domain loop;
+  for (const auto& [id, parallel] : axes) {
+    if (id == nullptr) continue;
+    id->parallel = parallel;
+    loop.push_back(id);
+  }
+  tensor_.setLoopDomain(std::move(loop));
+}
+
+void Reference::applyTo(const std::vector<Tensor*>& tensors) const {
+  scheduleLoopDomainsLike(tensors, tensor_.loop);
+  parallelizeLike(tensors, tensor_.loop);
+}
+
+int Reference::position(const Id* id) const { return indexOf(tensor_.loop, id); }
+
+void Reference::mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel parallel) const {
+  if (id == nullptr) return;
+  for (Tensor* tensor : tensors) {
+    Id* own = tensor->loop[position(id)];
+    if (!own->isBroadcast()) own->parallel = parallel;
+  }
+}
+
+Canvas::Canvas(const FlatFusion& flat, std::string scheduler, int64_t parts)
+    : flat_(flat),
+      kernel_{.scheduler = std::move(scheduler),
+              .fusion = std::make_unique<Fusion>(flat.source->sizes)} {
+  frame_ = make(DType::Bool, {.kind = OpKind::Constant}, {}, flat.allAxes());
+  for (const FlatValue& value : flat.values) {
+    Op op = value.op;
+    std::vector<Tensor*> operands;
+    if (op.kind == OpKind::Read) operands.push_back(inputFor(value.buffer));
+    for (const int operand : value.operands) operands.push_back(values_[operand]);
+    fusion().statement = value.statement;
+    if (op.kind == OpKind::Constant || op.kind == OpKind::Argument) {
+      values_.push_back(fusion().make(value.type, op, {}, {}));
+      continue;
+    }
+    op.symbols.insert(op.symbols.begin(), flat.axes.begin(), flat.axes.end());
+    values_.push_back(make(value.type, op, operands, value.axes, value.reduced));
+  }
+  fusion().statement = -1;
+  for (const FlatStore& store : flat.stores) addStore(store, parts);
+}
+
+Tensor* Canvas::make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes,
+                     AxisSet reduced) {
+  Shape shape(flat_.axes.size(), 1);
+  for (const int axis : members(axes | reduced)) shape[axis] = flat_.extent(axis);
+  if (op.kind == OpKind::Partials) shape.push_back(op.expr);
+  Tensor* tensor = fusion().make(type, std::move(op), std::move(operands), shape);
+  for (const int axis : members(axes | reduced)) {
+    Id* id = tensor->logical[axis];
+    if (frame_ != nullptr) id->cloneOf = frame_->logical[axis];
+    if ((reduced & only(axis)) != 0 && !id->isBroadcast()) id->kind = IdKind::Reduction;
+  }
+  return tensor;
+}
+
+int Canvas::bufferFor(int original) {
+  if (!contains(kernel_.buffers, original)) {
+    kernel_.buffers.push_back(original);
+    inputs_.push_back(fusion().addInput(flat_.source->buffers[original]));
+  }
+  return indexOf(kernel_.buffers, original);
+}
+
+Tensor* Canvas::inputFor(int original) {
+  const int buffer = bufferFor(original);
+  return inputs_[buffer];
+}
+
+void Canvas::addStore(const FlatStore& store, int64_t parts) {
+  Layout layout = store.layout;
+  layout.buffer = bufferFor(layout.buffer);
+  Op op{.kind = OpKind::Copy};
+  if (store.partStride) {
+    op = {.kind = OpKind::Partials, .expr = parts};
+    layout.strides.push_back(*store.partStride);
+  }
+  Tensor* tensor =
+      make(fusion().buffers[layout.buffer].type, op, {values_[store.value]}, store.axes());
+  tensor->memory = Memory::Global;
+  tensor->layout = layout;
+  fusion().stores.push_back({tensor, layout});
+  stores_.push_back(tensor);
+}
+
+Reference Canvas::reference() {
+  return Reference(*make(DType::Bool, {.kind = OpKind::Constant}, {}, flat_.allAxes()));
+}
+
+std::vector<Tensor*> Canvas::tensors(const std::function<bool(const Tensor&)>& wanted) const {
+  std::vector<Tensor*> result = fusion().sorted();
+  std::erase_if(result,
+                [&](const Tensor* tensor) { return !tensor->hasLoops() || !wanted(*tensor); });
+  return result;
+}
+
+std::vector<Tensor*> Canvas::tensors() const {
+  return tensors([](const Tensor&) { return true; });
+}
+
+std::vector<Tensor*> Canvas::loads() const {
+  return tensors([](const Tensor& tensor) { return tensor.op.kind == OpKind::Read; });
+}
+
+std::vector<Tensor*> Canvas::accesses() const {
+  return tensors([](const Tensor& tensor) {
+    return tensor.memory != Memory::Local ||
+           (!tensor.operands.empty() && tensor.operands[0]->memory != Memory::Local);
+  });
+}
+
+ScheduledKernel Canvas::finish(int minimumBlocks) {
+  inlineMost(fusion(), Invariants::Hoist);
+  kernel_.minimumBlocks = minimumBlocks;
+  return std::move(kernel_);
+}
+
+}  // namespace fuser

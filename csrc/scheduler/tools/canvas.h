@@ -1,0 +1,82 @@
+// What every scheduler starts from: a flat fusion as tensors, and a reference to draw loops on.
+//
+//   Canvas canvas(flat, "pointwise");
+//   Reference loops = canvas.reference();
+//   auto [rest, lane] = loops.split(loops.merge(flat.allAxes()), 8);
+//   auto [block, thread] = loops.split(rest, 128);
+//   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {lane}});
+//   loops.applyTo(canvas.tensors());
+//   loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
+//   return canvas.finish();
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "scheduler/scheduler.h"
+
+namespace fuser {
+
+// A tensor with all the axes, that nothing computes. A null ID stands for an axis of extent 1, and
+// passes through every method, so schedulers need no cases for what a fusion lacks.
+class Reference {
+ public:
+  explicit Reference(Tensor& tensor) : tensor_(tensor) {}
+
+  struct Axis {
+    Id* id = nullptr;
+    Parallel parallel = Parallel::Serial;
+  };
+
+  Id* merge(AxisSet axes);
+  Id* merge(const Domain& ids);
+  // Outer and inner. `outer` is the extent of the first, if the guards bound it by a constant.
+  std::pair<Id*, Id*> split(Id* id, int64_t factor, std::optional<int64_t> outer = std::nullopt);
+  Domain derive(const TransformSpec& spec, const Domain& ids) { return tensor_.derive(spec, ids); }
+  void order(const std::vector<Axis>& axes);
+
+  // Gives the tensors these loops.
+  void applyTo(const std::vector<Tensor*>& tensors) const;
+  // Sets the type of one of them, in these tensors alone.
+  void mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel parallel) const;
+  int position(const Id* id) const;
+
+ private:
+  Tensor& tensor_;
+};
+
+class Canvas {
+ public:
+  // `parts` is the number of blocks that share each partial store.
+  Canvas(const FlatFusion& flat, std::string scheduler, int64_t parts = 1);
+
+  Reference reference();
+  Fusion& fusion() const { return *kernel_.fusion; }
+  Tensor* value(int index) const { return values_[index]; }
+  const std::vector<Tensor*>& stores() const { return stores_; }
+  // All that have loops, and those of them that satisfy `wanted`.
+  std::vector<Tensor*> tensors() const;
+  std::vector<Tensor*> tensors(const std::function<bool(const Tensor&)>& wanted) const;
+  std::vector<Tensor*> loads() const;
+  // Those that move data to or from global or shared memory.
+  std::vector<Tensor*> accesses() const;
+
+  // Inlines all that can be, keeping what does not change along a loop outside it.
+  ScheduledKernel finish(int minimumBlocks = 0);
+
+ private:
+  Tensor* make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes, AxisSet reduced = 0);
+  int bufferFor(int original);
+  Tensor* inputFor(int original);
+  void addStore(const FlatStore& store, int64_t parts);
+
+  const FlatFusion& flat_;
+  ScheduledKernel kernel_;
+  Tensor* frame_ = nullptr;
+  std::vector<Tensor*> values_;
+  std::vector<Tensor*> stores_;
+  std::vector<Tensor*> inputs_;  // by buffer
+};
+
+}  // namespace fuser

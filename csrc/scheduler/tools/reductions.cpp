@@ -1,0 +1,244 @@
+#include "scheduler/tools/reductions.h"
+
+#include <bit>
+#include <map>
+
+#include "support/containers.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kMostPasses = 16;
+
+bool reducesOver(const FlatValue& value, AxisSet axes) {
+  return value.op.kind == OpKind::Reduce && value.reduced == axes;
+}
+
+// The reduced axes that some later value or store has again.
+AxisSet axesSpreadBack(const FlatFusion& flat) {
+  std::vector<AxisSet> behind(flat.values.size());
+  AxisSet spread = 0;
+  for (int i = 0; i < count(flat.values); ++i) {
+    const FlatValue& value = flat.values[i];
+    for (const int operand : value.operands) behind[i] |= behind[operand];
+    spread |= behind[i] & (value.axes | value.reduced);
+    behind[i] |= value.reduced;
+  }
+  for (const FlatStore& store : flat.stores) spread |= behind[store.value] & store.axes();
+  return spread;
+}
+
+void assignRoles(const FlatFusion& flat, Reductions& reductions) {
+  std::vector<AxisSet> sets;
+  for (const FlatValue& value : flat.values) {
+    if (value.reduced != 0) appendUnique(sets, value.reduced);
+  }
+  if (sets.empty()) return;
+  const AxisSet spread = axesSpreadBack(flat);
+  reductions.spreadsBack = spread != 0;
+  const AxisSet innermost = only(count(flat.axes) - 1);
+  reductions.main = *std::ranges::min_element(
+      sets, {}, [&](AxisSet set) { return std::pair((set & innermost) == 0, std::popcount(set)); });
+  const char* const kMixed = "they reduce different axes";
+  FUSER_REFUSE_UNLESS(sets.size() == 1 || (reductions.main & innermost) != 0, kMixed);
+  for (const FlatValue& value : flat.values) {
+    if (value.reduced == 0 || value.reduced == reductions.main) continue;
+    const AxisSet others = value.reduced & ~reductions.main;
+    const bool overColumns = (value.axes & reductions.main) != 0;
+    AxisSet& role = overColumns ? reductions.across : reductions.nested;
+    FUSER_REFUSE_UNLESS(role == 0 || role == others, kMixed);
+    FUSER_REFUSE_UNLESS(
+        others == value.reduced || (value.reduced & reductions.main) == reductions.main, kMixed);
+    role = others;
+  }
+  if (reductions.across == 0) return;
+  FUSER_REFUSE_UNLESS(reductions.nested == 0 && reductions.across == reductions.kept(flat), kMixed);
+  FUSER_REFUSE_UNLESS((spread & reductions.across) == 0,
+                      "every block would wait for the column sums");
+}
+
+// The first pass in which each value can be computed.
+std::vector<int> earliestPasses(const FlatFusion& flat) {
+  std::vector<int> pass(flat.values.size());
+  for (int i = 0; i < count(flat.values); ++i) {
+    for (const int operand : flat.values[i].operands) {
+      pass[i] = std::max(pass[i], pass[operand] + (flat.values[operand].reduced != 0 ? 1 : 0));
+    }
+    FUSER_REFUSE_UNLESS(pass[i] < kMostPasses, "too many reductions follow each other");
+  }
+  return pass;
+}
+
+int storePass(const FlatFusion& flat, const std::vector<int>& pass, const FlatStore& store) {
+  return pass[store.value] + (flat.values[store.value].reduced != 0 ? 1 : 0);
+}
+
+// Whether it has an element for each step of a pass. A column sum is computed once, however wide.
+std::vector<bool> sweptValues(const FlatFusion& flat, const Reductions& reductions) {
+  std::vector<bool> summed(flat.values.size());
+  std::vector<bool> swept(flat.values.size());
+  for (int i = 0; i < count(flat.values); ++i) {
+    const FlatValue& value = flat.values[i];
+    summed[i] = (value.reduced & reductions.across) != 0 ||
+                std::ranges::any_of(value.operands, [&](int operand) { return summed[operand]; });
+    swept[i] = (value.axes & reductions.main) != 0 && !summed[i];
+  }
+  return swept;
+}
+
+void countPasses(const FlatFusion& flat, Reductions& reductions) {
+  const std::vector<int> pass = earliestPasses(flat);
+  const std::vector<bool> swept = sweptValues(flat, reductions);
+  std::vector<uint64_t>& usedIn = reductions.usedIn;
+  usedIn.assign(flat.values.size(), 0);
+  std::vector<int> lastNeeded(flat.values.size());
+  uint64_t all = 0;
+  const auto need = [&](int value, uint64_t passes) {
+    if (!swept[value]) return;
+    usedIn[value] |= passes;
+    all |= passes;
+    lastNeeded[value] = std::max(lastNeeded[value], std::countr_zero(passes));
+  };
+  for (const FlatStore& store : flat.stores) need(store.value, only(storePass(flat, pass, store)));
+  std::vector<int> carried(kMostPasses + 1);
+  for (int i = count(flat.values) - 1; i >= 0; --i) {
+    const FlatValue& value = flat.values[i];
+    for (const int operand : value.operands) need(operand, swept[i] ? usedIn[i] : only(pass[i]));
+    if (!swept[i]) continue;
+    const int bytes =
+        value.op.kind == OpKind::Read ? byteSize(value.type) : std::max(byteSize(value.type), 4);
+    for (int p = std::countr_zero(usedIn[i]); p < lastNeeded[i]; ++p) carried[p] += bytes;
+  }
+  reductions.passes = std::max(std::popcount(all), 1);
+  reductions.carriedBytes = std::ranges::max(carried);
+}
+
+}  // namespace
+
+Reductions analyzeReductions(const FlatFusion& flat) {
+  Reductions reductions;
+  assignRoles(flat, reductions);
+  if (reductions.main != 0) countPasses(flat, reductions);
+  return reductions;
+}
+
+FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reductions,
+                             std::vector<int>& held, Memory heldIn) {
+  const std::vector<int> pass = earliestPasses(flat);
+  const std::vector<int> loads = std::exchange(held, {});
+  FlatFusion result{.source = flat.source, .axes = flat.axes, .stores = flat.stores};
+  std::map<std::pair<int, int>, int> copies;  // by value and pass, which is -1 if they share it
+  const auto copyOf = [&](int value, int wanted) {
+    const auto found = copies.find({value, wanted});
+    return found != copies.end() ? found->second : copies.lower_bound({value, -1})->second;
+  };
+  const auto add = [&](FlatValue value, int inPass) {
+    for (int& operand : value.operands) operand = copyOf(operand, inPass);
+    result.values.push_back(std::move(value));
+    return count(result.values) - 1;
+  };
+  for (int i = 0; i < count(flat.values); ++i) {
+    const FlatValue& value = flat.values[i];
+    const std::vector<int> passes = members(reductions.usedIn[i]);
+    if (passes.empty()) {
+      copies[{i, -1}] = add(value, pass[i]);
+    } else if (contains(loads, i)) {
+      held.push_back(copies[{i, -1}] = add(value, passes[0]));
+      for (const int p : heldIn == Memory::Shared ? passes : std::vector<int>{}) {
+        copies[{i, p}] = add({.type = value.type, .operands = {i}, .axes = value.axes}, -1);
+      }
+    } else {
+      for (const int p : passes) copies[{i, p}] = add(value, p);
+    }
+  }
+  for (FlatStore& store : result.stores)
+    store.value = copyOf(store.value, storePass(flat, pass, store));
+  return result;
+}
+
+TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts) {
+  TwoKernels kernels{flat, flat};
+  auto& [first, second] = kernels;
+  first.stores.clear();
+  second.stores.clear();
+  second.values.clear();
+  // In the second kernel the parts take the place of the outermost reduced axis.
+  const int partAxis = members(axes)[0];
+  for (const int axis : members(axes)) second.axes[axis] = 0;
+  second.axes[partAxis] = Expr::index("part", parts);
+
+  std::vector<int> renumbered(flat.values.size());
+  std::vector<bool> later(flat.values.size());
+  for (int i = 0; i < count(flat.values); ++i) {
+    FlatValue value = flat.values[i];
+    for (int& operand : value.operands) {
+      later[i] = later[i] || later[operand];
+      operand = renumbered[operand];
+    }
+    if (reducesOver(value, axes)) {
+      Shape sizes(flat.axes.size(), 1);
+      for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
+      Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
+      for (const int axis : members(flat.allAxes() & ~value.axes)) layout.strides[axis] = 0;
+      const Expr share = product(sizes);
+      flat.source->buffers.push_back(
+          {.type = value.type, .sizes = {parts, share}, .strides = {share, 1}});
+      first.stores.push_back({i, layout, share});
+      second.values.push_back(
+          {.op = {.kind = OpKind::Read,
+                  .expr = addressOf(layout, second.axes) + second.axes[partAxis] * share},
+           .type = value.type,
+           .buffer = layout.buffer,
+           .axes = value.axes | only(partAxis)});
+      value.operands = {count(second.values) - 1};
+      value.reduced = only(partAxis);
+      later[i] = true;
+    }
+    renumbered[i] = count(second.values);
+    second.values.push_back(std::move(value));
+  }
+  for (const FlatStore& store : flat.stores) {
+    (later[store.value] ? second : first).stores.push_back(store);
+    if (later[store.value]) second.stores.back().value = renumbered[store.value];
+  }
+  first.prune();
+  second.prune();
+  arrangeAxes(second);
+  return kernels;
+}
+
+void placePartials(const Canvas& canvas, const Reference& loops, const Id* part) {
+  for (Tensor* store : canvas.stores()) {
+    if (store->op.kind != OpKind::Partials) continue;
+    Domain loop = store->loop;
+    loop.back()->parallel = part->parallel;
+    loop[loops.position(part)] = loop.back();
+    loop.pop_back();
+    store->setLoopDomain(loop);
+  }
+}
+
+std::vector<ScheduledKernel> scheduleWithPartials(
+    const FlatFusion& flat, AxisSet axes, int64_t parts, const Device& device,
+    const std::function<ScheduledKernel(const FlatFusion&)>& first) {
+  std::vector<ScheduledKernel> kernels;
+  if (parts == 1) {
+    kernels.push_back(first(flat));
+    return kernels;
+  }
+  const TwoKernels halves = splitAtPartials(flat, axes, parts);
+  kernels = propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
+  kernels.insert(kernels.begin(), first(halves.first));
+  return kernels;
+}
+
+double partialBytes(const FlatFusion& flat, AxisSet axes) {
+  int64_t bytes = 0;
+  for (const FlatValue& value : flat.values) {
+    if (reducesOver(value, axes)) bytes += flat.estimate(value.axes) * byteSize(value.type);
+  }
+  return static_cast<double>(bytes);
+}
+
+}  // namespace fuser

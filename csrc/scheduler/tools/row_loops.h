@@ -1,0 +1,56 @@
+// The loops of a kernel that reduces along rows, for both schedulers that make one.
+//
+//   [rows: blocks, threads y, serial] [nested: cluster, threads y, serial]
+//   [columns: parts, cluster, threads x, steps, unroll, vector]
+//
+// Most of these are absent from any one kernel.
+#pragma once
+
+#include <vector>
+
+#include "scheduler/tools/reductions.h"
+#include "scheduler/tools/traffic.h"
+
+namespace fuser {
+
+struct RowShape {
+  std::string scheduler;
+  int vector = 1;
+  std::optional<TransformSpec> align;  // shifts each row so that its vectors are aligned
+  int64_t threadsX = 1;
+  int64_t unroll = 1;  // vectors that a thread loads at once
+  // The row is walked in steps, and read again by each pass. Otherwise `unroll` covers it.
+  bool streams = false;
+  int64_t cluster = 1;
+  int64_t threadsY = 1;
+  bool clusterIsNested = false;
+  // Blocks that leave partial results: along a row, or if there are column sums, across the rows.
+  int64_t parts = 1;
+
+  std::vector<int> held;  // loads that stay on the chip for all passes
+  Memory heldIn = Memory::Local;
+  bool recomputes = false;  // each pass starts again from those
+  bool prefetches = false;
+  int minimumBlocks = 0;
+};
+
+// The vector width, the alignment and the held loads. Returns the vectors in a row.
+int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
+                     RowShape& shape);
+// The bytes that the held loads have for each element.
+int heldBytes(const FlatFusion& flat, const RowShape& shape);
+
+// Sets threadsX and unroll to cover `vectors` with few idle threads, and with unroll near `wanted`.
+// Returns false if the limits do not allow that.
+struct Cover {
+  int64_t vectors = 1;
+  int64_t wanted = 1;
+  int64_t mostUnroll = 1;
+  int64_t mostThreads = 1;
+};
+bool coverRow(const Cover& cover, RowShape& shape);
+
+std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape& shape,
+                                          const Device& device);
+
+}  // namespace fuser

@@ -1,0 +1,125 @@
+#include "scheduler/tools/traffic.h"
+
+#include <map>
+
+#include "support/containers.h"
+
+namespace fuser {
+namespace {
+
+// An H100 issues about ten instructions for each byte that it moves; a kernel gets seven of them.
+constexpr double kInstructionsPerByte = 7;
+
+double instructions(const FlatFusion& flat) {
+  const AxisSet innermost = flat.axes.empty() ? 0 : only(count(flat.axes) - 1);
+  AxisSet reduced = 0;
+  for (const FlatValue& value : flat.values) reduced |= value.reduced;
+  double perElement = 0;
+  for (const FlatValue& value : flat.values) {
+    if (value.axes == 0 && value.reduced == 0) continue;
+    const AxisSet axes = value.axes | value.reduced;
+    // A thread has several elements along those axes, and computes this once for all of them.
+    const bool shared = (axes & innermost) == 0 || (reduced != 0 && (axes & reduced) == 0);
+    perElement +=
+        (value.op.kind == OpKind::Math ? info(value.op.math).cost : 1) / (shared ? 8.0 : 1);
+  }
+  return perElement * static_cast<double>(flat.estimate(flat.allAxes()));
+}
+
+}  // namespace
+
+Traffic::Traffic(const FlatFusion& flat) : flat_(flat), accesses_(flat.accesses()) {
+  std::map<int, int64_t> readFrom;
+  std::map<int, int64_t> largestRead;
+  for (const Access& access : accesses_) {
+    (access.isStore ? writtenBytes_ : readFrom[access.buffer]) += access.bytes;
+    if (!access.isStore)
+      largestRead[access.buffer] = std::max(largestRead[access.buffer], access.bytes);
+    mostElements_ = std::max(mostElements_, access.bytes / elementBytes(access));
+  }
+  // A second read of the same memory finds it in a cache.
+  for (const auto& [index, bytes] : readFrom) {
+    const Buffer& buffer = flat.source->buffers[index];
+    const int64_t whole = flat.source->sizes.atMost(product(buffer.sizes)) * byteSize(buffer.type);
+    readBytes_ += std::min(bytes, std::max(whole, largestRead[index]));
+  }
+}
+
+int Traffic::elementBytes(const Access& access) const {
+  return byteSize(flat_.source->buffers[access.buffer].type);
+}
+
+bool Traffic::isHeavy(const Access& access) const {
+  return access.axes == flat_.allAxes() || access.bytes / elementBytes(access) * 4 >= mostElements_;
+}
+
+int Traffic::unitAxis(const Access& access) const {
+  const std::vector<int> axes = members(access.axes);
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    const Expr stride = flat_.stride(access.address, *axis);
+    if (stride == 1 || stride == -1) return *axis;
+  }
+  return -1;
+}
+
+int Traffic::fullVector() const {
+  int widest = 2;  // sixteen one-byte elements a thread would take too many registers
+  for (const Access& access : accesses_) {
+    if (isHeavy(access)) widest = std::max(widest, elementBytes(access));
+  }
+  return static_cast<int>(powerOfTwoAtMost(std::max(kVectorBytes / widest, 1)));
+}
+
+int Traffic::vectorElements(AxisSet axes) const {
+  if (axes == 0) return 1;
+  const std::vector<int> merged = members(axes);
+  const int most =
+      static_cast<int>(std::min<int64_t>(fullVector(), powerOfTwoAtMost(flat_.estimate(axes))));
+  for (int width = most; width > 1; width /= 2) {
+    const Expr lane = Expr::index("lane", width);
+    Expr rest = Expr::index("lanes", ceilDiv(flat_.volume(axes), width)) * width + lane;
+    Indices at = flat_.axes;
+    for (auto axis = merged.rbegin(); axis != merged.rend(); ++axis) {
+      at[*axis] = *axis == merged[0] ? rest : rest % flat_.extent(*axis);
+      rest = rest / flat_.extent(*axis);
+    }
+    int64_t balance = 0;
+    for (const Access& access : accesses_) {
+      // One that is contiguous along another axis is another loop's to vectorize.
+      const int axis = unitAxis(access);
+      if (!isHeavy(access) || (access.axes & only(merged.back())) == 0 ||
+          (axis >= 0 && (axes & only(axis)) == 0)) {
+        continue;
+      }
+      const Buffer& buffer = flat_.source->buffers[access.buffer];
+      const Expr address = substitute(access.address, flat_.axes, at);
+      const bool whole = vectorWidth(address, lane, buffer.type, buffer.alignment) == width;
+      // A thread's scalar loads share cache lines; its scalar stores each touch a whole sector.
+      balance += whole ? access.bytes : -access.bytes * (access.isStore ? 4 : 1);
+    }
+    if (balance >= 0) return width;
+  }
+  return 1;
+}
+
+double Traffic::cost(const Device& device, const Usage& usage) const {
+  double moved = static_cast<double>(bytes()) + usage.extraBytes;
+  for (const Access& access : accesses_) {
+    const int axis = usage.tiled || !isHeavy(access) ? -1 : unitAxis(access);
+    const bool scattered = axis >= 0 && axis != count(flat_.axes) - 1 &&
+                           (access.axes & only(count(flat_.axes) - 1)) != 0;
+    if (scattered) moved += 3.0 * static_cast<double>(access.bytes);
+  }
+  const double busy =
+      usage.inFlight / static_cast<double>(device.multiprocessors * kBytesInFlight / 2);
+  const double arithmetic = instructions(flat_) / kInstructionsPerByte;
+  // Arithmetic hides behind memory, but of two equal kernels the one with less is better.
+  return launchCost(device) + (std::max(moved, arithmetic) + arithmetic / 32) / std::min(busy, 1.0);
+}
+
+// About 2 µs on an H100.
+double launchCost(const Device& device) {
+  return 24.0 * device.multiprocessors * device.threadsPerMultiprocessor;
+}
+
+}  // namespace fuser

@@ -1,0 +1,52 @@
+// What a flat fusion moves, how wide its accesses can be, and what that should cost.
+#pragma once
+
+#include <vector>
+
+#include "passes/flat_fusion.h"
+#include "support/device.h"
+
+namespace fuser {
+
+// Bytes that a multiprocessor must have on their way to keep the memory busy.
+constexpr int64_t kBytesInFlight = int64_t{32} * 1024;
+
+class Traffic {
+ public:
+  explicit Traffic(const FlatFusion& flat);
+
+  const std::vector<Access>& accesses() const { return accesses_; }
+  int64_t bytes() const { return readBytes_ + writtenBytes_; }
+  int64_t readBytes() const { return readBytes_; }
+  int elementBytes(const Access& access) const;
+  // Whether it is one of those that decide the time, as a weight or a row's statistic is not.
+  bool isHeavy(const Access& access) const;
+  // The axis along which its elements are adjacent, or -1.
+  int unitAxis(const Access& access) const;
+
+  // How many elements a thread should take at once along the merged `axes`. It fills 16 bytes of
+  // the widest heavy type, unless too few of the accesses could use that.
+  int vectorElements(AxisSet axes) const;
+  // The most that it could be, were every access aligned.
+  int fullVector() const;
+
+  // The time of one kernel, as Proposal counts it. It moves `extraBytes` beyond the least, and
+  // has `inFlight` bytes on their way at a time. `tiled` is for kernels that transpose on the chip.
+  struct Usage {
+    double extraBytes = 0;
+    double inFlight = 1e18;
+    bool tiled = false;
+  };
+  double cost(const Device& device, const Usage& usage) const;
+
+ private:
+  const FlatFusion& flat_;
+  std::vector<Access> accesses_;
+  int64_t readBytes_ = 0;
+  int64_t writtenBytes_ = 0;
+  int64_t mostElements_ = 0;
+};
+
+double launchCost(const Device& device);
+
+}  // namespace fuser

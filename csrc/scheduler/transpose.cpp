@@ -1,0 +1,180 @@
+// Pointwise kernels whose large tensors are contiguous along two different axes.
+//
+// A block takes a square tile. Each tensor crosses global memory with its threads along its own
+// contiguous axis, and those that disagree with the majority turn in shared memory. There the
+// tile's 16-byte pieces are swizzled by their row, so that a column lies in different banks.
+#include "id_model/id_model.h"
+#include "scheduler/tools/caching.h"
+#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/traffic.h"
+#include "scheduler/tune.h"
+#include "support/containers.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kShortestSide = 8;  // below that, the cache turns the tile as well as we could
+
+struct Side {
+  int axis = 0;
+  int vector = 1;
+  int64_t tile = 0;
+};
+
+struct TileShape {
+  Side main;
+  Side other;
+  int threads = kThreads;
+  std::vector<Access> turned;
+};
+
+struct TileLoops {
+  Reference loops;
+  Id* block = nullptr;
+  Id* row = nullptr;  // within the tile
+  Id* piece = nullptr;
+  Id* lane = nullptr;
+  Id* unroll = nullptr;
+};
+
+// Threads run along `along`. Both kinds of loop number their blocks alike.
+TileLoops tileLoops(Canvas& canvas, const FlatFusion& flat, const TileShape& shape,
+                    const Side& along) {
+  TileLoops result{canvas.reference()};
+  Reference& loops = result.loops;
+  Domain outer;
+  Id* column = nullptr;
+  for (int axis = 0; axis < count(flat.axes); ++axis) {
+    outer.push_back(loops.merge(only(axis)));
+    for (const Side* side : {&shape.main, &shape.other}) {
+      if (side->axis != axis) continue;
+      std::tie(outer.back(), side == &along ? column : result.row) =
+          loops.split(outer.back(), side->tile);
+    }
+  }
+  result.block = loops.merge(outer);
+  std::tie(result.piece, result.lane) = loops.split(column, along.vector);
+  Id* thread = nullptr;
+  std::tie(result.unroll, thread) =
+      loops.split(loops.merge({result.row, result.piece}), shape.threads);
+  loops.order({{result.block, Parallel::BlockX},
+               {thread, Parallel::ThreadX},
+               {result.unroll},
+               {result.lane}});
+  return result;
+}
+
+// Lays a tile out as its writer's loops have it. A reader takes `readerVector` rows at a time.
+void swizzleTile(Tensor& tile, const TileLoops& writer, int readerVector, const IdGraph& exact) {
+  const Domain ids = tile.allIds();
+  const auto own = [&](const Id* like) -> Id* {
+    const auto found = std::ranges::find_if(
+        ids, [&](const Id* id) { return like != nullptr && exact.mapped(id, like); });
+    return found == ids.end() ? nullptr : *found;
+  };
+  Domain allocation = {own(writer.block), own(writer.row), own(writer.piece), own(writer.lane)};
+  if (writer.piece != nullptr) {
+    const Domain swizzled = tile.derive({.kind = TransformKind::Swizzle, .factor = readerVector},
+                                        {allocation[1], allocation[2]});
+    std::ranges::copy(swizzled, allocation.begin() + 1);
+  }
+  std::erase(allocation, nullptr);
+  tile.setAllocationDomain(allocation);
+}
+
+ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
+  Canvas canvas(flat, "transpose");
+  std::vector<Tensor*> turned;  // these run along the other axis
+  std::vector<Tensor*> loadedTiles;
+  std::vector<Tensor*> storedTiles;
+  std::vector<Tensor*> columnReaders;
+  for (const Access& access : shape.turned) {
+    if (access.isStore) continue;
+    Tensor* load = canvas.value(access.value);
+    load->memory = Memory::Shared;
+    turned.push_back(load);
+    loadedTiles.push_back(load);
+    columnReaders.push_back(cacheAfter(*load, Memory::Local));
+  }
+  for (int i = 0; i < count(flat.stores); ++i) {
+    const Expr address = addressOf(flat.stores[i].layout, flat.axes);
+    if (std::ranges::none_of(shape.turned, [&](const Access& access) {
+          return access.isStore && access.address == address &&
+                 access.buffer == flat.stores[i].layout.buffer;
+        })) {
+      continue;
+    }
+    Tensor* store = canvas.stores()[i];
+    storedTiles.push_back(cacheOperand(*store, 0, Memory::Shared));
+    storedTiles.back()->type = store->type;
+    columnReaders.push_back(cacheOperand(*store, 0, Memory::Local));
+    appendAll(turned, std::vector{columnReaders.back(), store});
+  }
+
+  const TileLoops main = tileLoops(canvas, flat, shape, shape.main);
+  const TileLoops other = tileLoops(canvas, flat, shape, shape.other);
+  for (const TileLoops* side : {&main, &other}) {
+    const auto belongs = [&](const Tensor* tensor) {
+      return contains(turned, tensor) == (side == &other);
+    };
+    const auto pick = [&](std::vector<Tensor*> tensors) {
+      std::erase_if(tensors, std::not_fn(belongs));
+      return tensors;
+    };
+    side->loops.applyTo(pick(canvas.tensors()));
+    side->loops.mark(pick(canvas.loads()), side->unroll, Parallel::Unroll);
+    side->loops.mark(pick(canvas.accesses()), side->lane, Parallel::Vectorize);
+  }
+  const IdGraph exact = buildGraph(canvas.fusion(), Mapping::Exact);
+  for (Tensor* tile : loadedTiles) swizzleTile(*tile, other, shape.main.vector, exact);
+  for (Tensor* tile : storedTiles) swizzleTile(*tile, main, shape.other.vector, exact);
+  return canvas.finish();
+}
+
+}  // namespace
+
+std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& device) {
+  if (flat.axes.size() < 2) return std::nullopt;
+  const Traffic traffic(flat);
+  TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
+  int64_t turnedBytes = 0;  // for each element
+  for (const Access& access : traffic.accesses()) {
+    const int axis = traffic.isHeavy(access) ? traffic.unitAxis(access) : -1;
+    const FlatValue& value = flat.values[access.value];
+    // A tile must be written whole and by every thread, so it can be neither masked nor gathered.
+    const bool plain = access.isStore ? value.axes == flat.allAxes()
+                                      : value.operands.empty() && value.op.condition == 1;
+    if (axis < 0 || axis == shape.main.axis || access.axes != flat.allAxes() || !plain) continue;
+    if (shape.other.axis < 0) shape.other.axis = axis;
+    if (axis != shape.other.axis) continue;
+    shape.turned.push_back(access);
+    turnedBytes += traffic.elementBytes(access);
+  }
+  if (shape.turned.empty()) return std::nullopt;
+
+  int64_t side = tune("TR_TILE", traffic.fullVector() >= 4 ? 64 : 32);
+  while (side > kShortestSide &&
+         side * side * turnedBytes > device.sharedBytesPerMultiprocessor / 6)
+    side /= 2;
+  if (side * side * turnedBytes > device.sharedBytesPerBlock / 2) return std::nullopt;
+  for (Side* each : {&shape.main, &shape.other}) {
+    const int64_t extent = flat.estimate(only(each->axis));
+    if (extent < kShortestSide || flat.source->sizes.extent(flat.extent(each->axis)) == 1)
+      return std::nullopt;
+    each->tile = std::min(side, powerOfTwoAtLeast(extent));
+    each->vector =
+        static_cast<int>(std::min<int64_t>(traffic.vectorElements(only(each->axis)), each->tile));
+  }
+  const int64_t vectors =
+      shape.main.tile * shape.other.tile / std::max(shape.main.vector, shape.other.vector);
+  shape.threads = static_cast<int>(
+      std::min<int64_t>({tune("TR_THREADS", kThreads), device.threadsPerBlock, vectors}));
+  return Proposal{traffic.cost(device, {.tiled = true}), [shape](const FlatFusion& taken) {
+                    std::vector<ScheduledKernel> kernels;
+                    kernels.push_back(schedule(taken, shape));
+                    return kernels;
+                  }};
+}
+
+}  // namespace fuser

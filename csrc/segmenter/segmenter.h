@@ -1,0 +1,24 @@
+// Cutting a fusion into kernels.
+//
+// Each stop starts as a kernel of its own, so there always is an answer. Neighbours, which feed
+// each other or read the same memory, are then merged wherever a scheduler accepts the two together
+// and expects them to be faster. A kernel merges once a round, so a chain takes log n rounds.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "scheduler/scheduler.h"
+
+namespace fuser {
+
+struct Segment {
+  FlatFusion flat;
+  Proposal proposal;
+  std::vector<std::string> cuts;  // why it is not merged with the segments that feed it
+};
+
+// In an order in which they can run.
+std::vector<Segment> segment(Fusion& fusion, const Device& device);
+
+}  // namespace fuser

@@ -1,0 +1,274 @@
+#include "segmenter/stops.h"
+
+#include <map>
+#include <unordered_set>
+
+#include "ir/ops.h"
+#include "passes/passes.h"
+#include "support/containers.h"
+
+namespace fuser {
+namespace {
+
+constexpr int64_t kLongestFormula = 96;  // ops and loads, counted as a tree
+constexpr int kMostRegroupings = 5;      // reshapes in a row, each of which can double an index
+constexpr int64_t kCheap = 6;            // instructions
+constexpr int kFewParts = 8;
+constexpr int64_t kLargeCat = int64_t{1} << 20;  // elements
+
+// What it takes to compute one element of a tensor from stops and inputs.
+struct Formula {
+  int64_t length = 1;
+  int64_t instructions = 0;
+  int regroupings = 0;
+  bool followsReduction = false;
+  std::map<const Tensor*, int64_t> sources;  // each with its bytes
+};
+
+bool widens(const Tensor& tensor) {
+  return tensor.op.kind == OpKind::Cast &&
+         byteSize(tensor.type) > byteSize(tensor.operands[0]->type);
+}
+
+// Whether storing its operand would be at least as good.
+bool passesThrough(const Tensor& tensor) { return isView(tensor.op.kind) || widens(tensor); }
+
+class StopFinder {
+ public:
+  explicit StopFinder(Fusion& fusion) : fusion_(fusion) {}
+
+  Stops find() {
+    // From here on each store has a tensor that it can be made from, and the fusion says so.
+    for (const Store& store : std::exchange(fusion_.stores, {})) {
+      if (fusion_.buffers[store.layout.buffer].role == Buffer::Role::Input) {
+        // A write is a bare copy from a stop. As it reads no input, it can always wait its turn.
+        Tensor* value = store.tensor->hasLoops() && store.tensor->op.kind < OpKind::Copy
+                            ? store.tensor
+                            : copy(store.tensor);
+        forced_.insert(value);
+        writes_.push_back({copy(value), store.layout});
+      } else {
+        appendAll(fusion_.stores, pieces(store));
+      }
+    }
+    for (const Store& store : fusion_.stores) results_[store.tensor].push_back(store.layout);
+    appendAll(fusion_.stores, writes_);
+
+    const std::vector<Tensor*> tensors = fusion_.sorted();
+    consumers_ = consumersOf(fusion_);
+    orders_ = naturalOrders(fusion_);
+    formulas_.resize(fusion_.tensorCount());
+    stops_.homes.resize(fusion_.tensorCount());
+    const std::vector<bool> spread = findSpread(tensors);
+    for (Tensor* tensor : tensors) visit(*tensor, spread[tensor->number]);
+    addWrites();
+    return std::move(stops_);
+  }
+
+ private:
+  // The stores that make up this one. Views on the way out become its strides, and a cat becomes
+  // one store for each operand.
+  std::vector<Store> pieces(const Store& whole) {
+    std::vector<Store> result;
+    std::vector<Store> pending = {whole};
+    while (!pending.empty()) {
+      const Store store = withoutViews(pending.back());
+      pending.pop_back();
+      Store inner = store;
+      while (inner.tensor->op.kind == OpKind::Cast &&
+             convertsLikeStore(*inner.tensor, store.layout)) {
+        inner = withoutViews({inner.tensor->operands[0], inner.layout});
+      }
+      if (inner.tensor->op.kind != OpKind::Cat || !worthSplitting(inner)) {
+        const bool readable = store.tensor->op.kind > OpKind::Iota &&
+                              store.tensor->op.kind < OpKind::Copy &&
+                              store.tensor->type == fusion_.buffers[store.layout.buffer].type;
+        result.push_back({readable ? store.tensor : copy(store.tensor), store.layout});
+        continue;
+      }
+      const int axis = inner.tensor->op.position;
+      const auto first = static_cast<std::ptrdiff_t>(pending.size());
+      for (Tensor* part : inner.tensor->operands) {
+        pending.push_back({part, inner.layout});
+        inner.layout.offset = inner.layout.offset + part->extent(axis) * inner.layout.strides[axis];
+      }
+      std::reverse(pending.begin() + first, pending.end());
+    }
+    return result;
+  }
+
+  static Store withoutViews(Store store) {
+    while (const auto layout = layoutOfOperand(*store.tensor, store.layout)) {
+      store = {store.tensor->operands[0], *layout};
+    }
+    return store;
+  }
+
+  bool convertsLikeStore(const Tensor& cast, const Layout& layout) const {
+    const DType stored = fusion_.buffers[layout.buffer].type.dtype;
+    const auto fits = [&](DType dtype) { return dtype == stored || dtype == computeType(stored); };
+    return fits(cast.dtype()) && fits(cast.operands[0]->dtype());
+  }
+
+  // Parts of one shape end up in one kernel. Others cost a launch each, and interleaved ones would
+  // each write half of every sector.
+  bool worthSplitting(const Store& store) const {
+    const Tensor& cat = *store.tensor;
+    if (count(cat.operands) > kFewParts) return true;
+    const int axis = cat.op.position;
+    bool alike = true;
+    for (const Tensor* part : cat.operands) {
+      if (fusion_.sizes.isLess(part->extent(axis) * store.layout.strides[axis], 8)) return false;
+      alike &= part->extent(axis) == cat.operands[0]->extent(axis);
+    }
+    return alike || fusion_.sizes.isLess(kLargeCat, product(cat.shape()));
+  }
+
+  // Whether some consumer uses each element many times.
+  std::vector<bool> findSpread(const std::vector<Tensor*>& tensors) const {
+    std::vector<bool> spread(fusion_.tensorCount());
+    for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
+      const Tensor& consumer = **next;
+      for (const Tensor* operand : consumer.operands) {
+        const OpKind kind = consumer.op.kind;
+        const bool grows = (kind == OpKind::Math || kind == OpKind::Expand) &&
+                           std::ranges::count_if(consumer.logical, std::not_fn(&Id::isBroadcast)) >
+                               operand->rank() - std::ranges::count(operand->shape(), Expr(1));
+        if (grows || (passesThrough(consumer) && spread[consumer.number]))
+          spread[operand->number] = true;
+      }
+    }
+    return spread;
+  }
+
+  int64_t bytes(const Tensor& tensor) const {
+    return fusion_.sizes.atMost(product(tensor.shape())) * byteSize(tensor.type);
+  }
+
+  void visit(Tensor& tensor, bool spread) {
+    Formula& formula = formulas_[tensor.number];
+    const OpKind kind = tensor.op.kind;
+    if (kind == OpKind::Input) {
+      stops_.homes[tensor.number] = {tensor.layout};
+      formula.sources[&tensor] = bytes(tensor);
+      return;
+    }
+    formula.length = passesThrough(tensor) || !tensor.hasLoops() || kind == OpKind::Cast ? 0 : 1;
+    if (kind == OpKind::Math) formula.instructions = info(tensor.op.math).cost;
+    for (const Tensor* operand : tensor.operands) {
+      const Formula& part = formulas_[operand->number];
+      formula.length += part.length;
+      formula.instructions += part.instructions;
+      formula.regroupings = std::max(formula.regroupings, part.regroupings);
+      formula.followsReduction |= part.followsReduction;
+      for (const auto& [source, size] : part.sources) {
+        int64_t& used = formula.sources[source];
+        // A slice reads only its share.
+        used = std::max(used, kind == OpKind::Slice ? std::min(size, bytes(tensor)) : size);
+      }
+    }
+    if (kind == OpKind::Reshape && !tensor.transforms.empty()) ++formula.regroupings;
+    if (!isStop(tensor, formula, spread)) return;
+
+    const auto found = results_.find(&tensor);
+    if (found != results_.end()) {
+      stops_.homes[tensor.number] = {found->second[0], {addStop({&tensor, found->second})}};
+    } else {
+      addTemporary(tensor);
+    }
+    const bool small = kind == OpKind::Reduce || (formula.followsReduction && spread);
+    formula = {.followsReduction = small, .sources = {{&tensor, bytes(tensor)}}};
+  }
+
+  bool isStop(const Tensor& tensor, const Formula& formula, bool spread) const {
+    if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
+      return true;
+    const std::vector<Tensor*>& consumers = consumers_[tensor.number];
+    if (consumers.empty() || !tensor.hasLoops()) return false;
+    if (formula.regroupings > kMostRegroupings) return true;
+    // The narrower value that comes next is cheaper to store.
+    const bool narrowsNext =
+        consumers.size() == 1 && consumers[0]->op.kind == OpKind::Cast && !widens(*consumers[0]);
+    if (passesThrough(tensor) || (narrowsNext && tensor.op.kind != OpKind::Cat)) return false;
+    if (formula.length > kLongestFormula) return true;
+    if (spread && !formula.sources.empty() &&
+        (formula.followsReduction || formula.instructions > kCheap)) {
+      return true;
+    }
+    int64_t sourceBytes = 0;
+    for (const auto& [source, size] : formula.sources) sourceBytes += size;
+    return sharedLater(tensor) && sourceBytes > 2 * bytes(tensor) + bytes(tensor) / 8;
+  }
+
+  bool sharedLater(const Tensor& tensor) const {
+    const Tensor* next = &tensor;
+    while (consumers_[next->number].size() == 1 && passesThrough(*consumers_[next->number][0])) {
+      next = consumers_[next->number][0];
+    }
+    return consumers_[next->number].size() > 1;
+  }
+
+  void addTemporary(Tensor& tensor) {
+    const Shape shape = tensor.shape();
+    const Layout layout{.buffer = count(fusion_.buffers),
+                        .strides = denseStrides(shape, orders_[tensor.number])};
+    fusion_.buffers.push_back({.type = tensor.type, .sizes = shape, .strides = layout.strides});
+    Stops::Home home{layout};
+    if (tensor.op.kind == OpKind::Cat && count(tensor.operands) > kFewParts) {
+      home.inParts = true;
+      for (const Store& piece : pieces({&tensor, layout})) {
+        home.writers.push_back(addStop({copy(piece.tensor), {piece.layout}}));
+      }
+    } else {
+      home.writers = {addStop({.tensor = &tensor, .temporary = layout})};
+    }
+    stops_.homes[tensor.number] = home;
+  }
+
+  int addStop(Stop stop) {
+    stops_.homes.resize(fusion_.tensorCount());
+    std::vector<const Tensor*> pending(stop.tensor->operands.begin(), stop.tensor->operands.end());
+    std::unordered_set<const Tensor*> seen;
+    while (!pending.empty()) {
+      const Tensor* tensor = pending.back();
+      pending.pop_back();
+      if (!seen.insert(tensor).second) continue;
+      const std::optional<Stops::Home>& home = stops_.homes[tensor->number];
+      if (!home) {
+        appendAll(pending, tensor->operands);
+      } else if (home->writers.empty()) {
+        stop.inputs.push_back(home->layout.buffer);
+      } else {
+        appendAll(stop.reads, home->writers);
+      }
+    }
+    stops_.list.push_back(std::move(stop));
+    return count(stops_.list) - 1;
+  }
+
+  void addWrites() {
+    std::unordered_map<int, std::vector<int>> users;
+    for (int i = 0; i < count(stops_.list); ++i) {
+      for (const int input : stops_.list[i].inputs) users[input].push_back(i);
+    }
+    for (const auto& [tensor, layout] : writes_) {
+      std::vector<int>& before = users[layout.buffer];
+      before = {addStop({.tensor = tensor, .results = {layout}, .after = before})};
+    }
+  }
+
+  Fusion& fusion_;
+  Stops stops_;
+  std::unordered_map<const Tensor*, std::vector<Layout>> results_;
+  std::unordered_set<const Tensor*> forced_;
+  std::vector<Store> writes_;
+  std::vector<std::vector<Tensor*>> consumers_;
+  std::vector<std::vector<int>> orders_;
+  std::vector<Formula> formulas_;
+};
+
+}  // namespace
+
+Stops findStops(Fusion& fusion) { return StopFinder(fusion).find(); }
+
+}  // namespace fuser
