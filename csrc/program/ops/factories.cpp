@@ -69,6 +69,13 @@ void yieldStrided(OpCall& call, DType dtype) {
   yieldFilled(call, {}, layout.shape, dtypeOf(call, dtype), order);
 }
 
+void emptyPermuted(OpCall& call) {
+  const Shape shape = call.shape(0);
+  const std::vector<int> order = call.axes(1, count(shape));
+  FUSER_SUPPORTED(order.size() == shape.size(), "physical_layout does not list every axis");
+  yieldFilled(call, {}, shape, dtypeOf(call, call.defaultDType()), order);
+}
+
 void integerRange(OpCall& call, const Expr& start, const Expr& end, int64_t step) {
   const Expr span = step > 0 ? end - start : start - end;
   FUSER_SUPPORTED(step != 0 && step != INT64_MIN && !call.sizes.isLess(span, 0),
@@ -118,6 +125,7 @@ void addFactoryOps(OpTable& t) {
     t.add(str("new_", name), str("self, size, ", value, kOptions), newOfSize(filler));
   }
   t.add("empty.memory_format", "size, " + formatted, factory, ofSize({}));
+  t.add("empty_permuted", str("size, physical_layout, ", kOptions), factory, emptyPermuted);
   t.add("empty_strided", str("size, stride, ", kOptions), factory,
         [](OpCall& call) { yieldStrided(call, call.defaultDType()); });
   t.add("new_empty_strided", str("self, size, stride, ", kOptions),

@@ -81,6 +81,13 @@ Formula toWhole(Math function) {
   return [=](Args x) { return isFloating(x.dtype()) ? compute(function, {x[0]}) : x[0]; };
 }
 
+Term roundToDecimals(Args x) {
+  const int64_t decimals = x.call.pinnedInteger(1);
+  const double unit = std::pow(10.0, std::abs(static_cast<double>(decimals)));
+  if (decimals < 0) return compute(Math::Round, {x[0] / unit}) * unit;
+  return compute(Math::Round, {x[0] * unit}) / unit;
+}
+
 Term sign(Args x) {
   if (x.dtype() == DType::Bool) return x[0];
   const DType dtype = x[0]->dtype();
@@ -253,6 +260,10 @@ void addFunctions(OpTable& t) {
   unary(t, "ceil", kNoBool | kExact, toWhole(Math::Ceil));
   unary(t, "trunc", kNoBool | kExact, toWhole(Math::Trunc));
   unary(t, "round", kNoBool | kExact, toWhole(Math::Round));
+  addElementwise(t, "round.decimals", "self, decimals", 1, kFloatOnly | kExact, roundToDecimals);
+  unary(t, "angle", kToFloat, [](Args x) {
+    return where(isNan(x[0]), x[0], as(x[0] < 0, x[0]->dtype()) * std::numbers::pi);
+  });
   unary(t, "frac", kFloatOnly | kExact, [](Args x) { return x[0] - compute(Math::Trunc, {x[0]}); });
   unary(t, "sign sgn", kExact, sign);
   addElementwise(t, "nan_to_num", "self, nan=None, posinf=None, neginf=None", 1, kExact,
