@@ -15,6 +15,7 @@
 #include "torch/dtypes.h"
 #include "torch/interpreter.h"
 #include "torch/reproducer.h"
+#include "torch/warning.h"
 
 namespace fuser {
 namespace {
@@ -130,7 +131,7 @@ void reportMissingSetup(const SetupError& error) {
   ++stats().fallbacks;
   static std::atomic<bool> hasWarned{false};
   if (hasWarned.exchange(true)) return;
-  TORCH_WARN("torch_fuser cannot run kernels, so PyTorch runs every op: ", error.what());
+  warn(str("torch_fuser cannot run kernels, so PyTorch runs every op: ", error.what()));
 }
 
 void reportFailure(CachedProgram& cached, const Call& call, const std::exception& error) {
@@ -139,8 +140,8 @@ void reportFailure(CachedProgram& cached, const Call& call, const std::exception
   ++stats().fallbacks;
   if (cached.hasWarned.exchange(true)) return;
   const std::string script = call.target ? saveReproducer(*cached.program, call) : "";
-  TORCH_WARN("torch_fuser failed on a region, so PyTorch runs its ops. The cause: ", error.what(),
-             script.empty() ? "" : "\nThis script reproduces the failure: ", script);
+  warn(str("torch_fuser failed on a region, so PyTorch runs its ops. The cause: ", error.what(),
+           script.empty() ? "" : "\nThis script reproduces the failure: ", script));
 }
 
 // Empty if the interpreter has to run the call.
@@ -220,7 +221,8 @@ ProgramCall::ProgramCall(std::string_view op, std::string_view text, at::TensorL
   }
   for (size_t i = 0; i < scalars.size(); ++i) {
     TORCH_CHECK(fits(scalars[i], program.scalars[i].kind), op, ": scalars[", i,
-                "] must be of type ", toString(program.scalars[i].kind), ", but is a ", scalars[i].type());
+                "] must be of type ", toString(program.scalars[i].kind), ", but is a ",
+                scalars[i].type());
   }
 }
 
