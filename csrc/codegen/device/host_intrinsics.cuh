@@ -24,8 +24,9 @@ constexpr int countParameters(void (*)(Parameters...)) {
 
 template <class... Parameters>
 constexpr int countParameterBytes(void (*)(Parameters...)) {
+  const int sizes[] = {sizeof(Parameters)..., 0};
   int end = 0;  // each is aligned to its size
-  ((end = (end + 2 * sizeof(Parameters) - 1) / sizeof(Parameters) * sizeof(Parameters)), ...);
+  for (const int* size = sizes; *size > 0; ++size) end = (end + 2 * *size - 1) / *size * *size;
   return end;
 }
 
