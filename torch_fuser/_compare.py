@@ -207,19 +207,6 @@ def _waits_for_gpu(step: measure.Step) -> bool:
     return False
 
 
-def _time_on_gpu(
-    steps: list[measure.Step], device: torch.device, can_capture: bool
-) -> dict[str, Any]:
-    figures: dict[str, Any] = {
-        "wall_time": measure.wall_time(steps, device),
-        "peak_bytes": measure.peak_bytes(steps[0]),
-    }
-    if can_capture and not _waits_for_gpu(steps[0]):
-        return figures | {"gpu_time": measure.gpu_time(steps)}
-    sums = [sum(us for _, _, us in measure.kernel_times(step)) for step in steps]
-    return figures | {"gpu_time": Timing.of(sums)}
-
-
 def _find_device(call: _Call) -> torch.device:
     devices = {tensor.device for tensor in call.inputs()}
     if gpus := [device for device in devices if device.type == "cuda"]:
@@ -229,63 +216,94 @@ def _find_device(call: _Call) -> torch.device:
     return torch.device("cpu")
 
 
+class _Reference:
+    """The call in eager, in its own dtypes and in float64."""
+
+    def __init__(self, call: _Call, device: torch.device) -> None:
+        step = call.copy().step(_invoke)
+        self.results = step()
+        self.cotangents = step.cotangents
+        reads = call.inputs() * (2 if call.backward else 1)
+        self.floor_bytes = measure.count_bytes([*reads, *self.results, *(self.cotangents or [])])
+        with _OpCounter() as self.counts:
+            step()
+        is_random = measure.draws_random_numbers(step, device)
+        wide = call.in_float64().step(_invoke, measure.to_float64(self.cotangents))
+        with measure.StayInFloat64():
+            self.exact = None if is_random else wide()
+
+
+class _Trial:
+    """One backend, with its own copy of the call. Making one runs the first call."""
+
+    def __init__(
+        self, call: _Call, invoke: Callable[..., Any], reference: _Reference, device: torch.device
+    ) -> None:
+        self._call, self._invoke, self._device = call.copy(), invoke, device
+        self._step = self._call.step(invoke, reference.cotangents)
+        before, start = stats().launches, time.perf_counter()
+        results = self._step()
+        measure.synchronize(device)
+        seconds = None if invoke is _invoke else time.perf_counter() - start
+        self.fused_launches = stats().launches - before
+        self.figures = Measurement(compile_seconds=seconds)
+        if reference.exact is not None:
+            accuracy = measure.Accuracy.of(results, reference.results, reference.exact)
+            self.note(error=accuracy.error, accurate=accuracy.share_of_allowed <= 1)
+
+    def note(self, **figures: Any) -> None:
+        self.figures = replace(self.figures, **figures)
+
+    def take_times(self, floor_bytes: int, bandwidth: float, has_own_graphs: bool) -> None:
+        calls = [self._call.with_new_arguments() for _ in range(measure.ROTATING_SETS - 1)]
+        steps = [self._step, *(call.step(self._invoke) for call in calls)]
+        self.note(wall_time=measure.wall_time(steps, self._device))
+        self.note(peak_bytes=measure.peak_bytes(self._step))
+        if has_own_graphs or _waits_for_gpu(self._step):  # neither can be captured
+            sums = [sum(us for _, _, us in measure.kernel_times(step)) for step in steps]
+            timing = Timing.of(sums)
+        else:
+            timing = measure.gpu_time(steps)
+        self.note(gpu_time=timing)
+        if timing.median > 0:
+            rate = 1e6 * floor_bytes / timing.median
+            self.note(bytes_per_second=rate, share_of_floor=rate / bandwidth)
+
+    def count_launches(self) -> None:
+        self.note(launches=round(sum(count for _, count, _ in measure.kernel_times(self._step))))
+
+
 def _compare(
     call: _Call, backends: list[str], options: Mapping[str, Any] | None, device: torch.device
 ) -> Comparison:
-    eager_step = call.copy().step(_invoke)
-    eager, cotangents = eager_step(), eager_step.cotangents
-    floor = measure.count_bytes([*call.inputs() * (1 + call.backward), *eager, *(cotangents or [])])
-    with _OpCounter() as counter:
-        is_random = measure.draws_random_numbers(eager_step, device)
-    wide_step = call.in_float64().step(_invoke, measure.to_float64(cotangents))
-    with measure.StayInFloat64():
-        exact = None if is_random else wide_step()
+    reference = _Reference(call, device)
+    trials = {name: _Trial(call, _invoker(name, options), reference, device) for name in backends}
     with torch.set_grad_enabled(call.backward):
         report = explain(call.function, *call.args, options=options, **call.kwargs)
-
-    figures: dict[str, dict[str, Any]] = {backend: {} for backend in backends}
-    figures["eager"] = {"launches": counter.launches, "bytes_moved": counter.bytes_moved}
-    steps: dict[str, list[measure.Step]] = {}
-    for backend, found in figures.items():
-        own, invoke = call.copy(), _invoker(backend, options)
-        steps[backend] = [own.step(invoke, cotangents)]
-        before, start = stats().launches, time.perf_counter()
-        actual = steps[backend][0]()
-        measure.synchronize(device)
-        if backend != "eager":
-            found["compile_seconds"] = time.perf_counter() - start
-        if exact is not None:
-            accuracy = measure.Accuracy.of(actual, eager, exact)
-            found |= {"error": accuracy.error, "accurate": accuracy.share_of_allowed <= 1}
-        if backend == "fuser":
-            fused = stats().launches - before
-            if device.type == "cpu" and report.kernels and not fused:
-                raise ValueError(
-                    "torch_fuser.compare: no fused kernel ran. Pass CUDA tensors, or set "
-                    "TORCH_FUSER_EMULATE=1 to run CPU tensors in the emulator."
-                )
-            found["launches"] = fused + len(report.unfused)
-            found["bytes_moved"] = sum(kernel.bytes_moved for kernel in report.kernels)
-        if device.type == "cuda":
-            more = range(measure.ROTATING_SETS - 1)
-            steps[backend] += [own.with_new_arguments().step(invoke) for _ in more]
+    fused = trials["fuser"].fused_launches
+    if device.type == "cpu" and report.kernels and not fused:
+        raise ValueError(
+            "torch_fuser.compare: no fused kernel ran. Pass CUDA tensors, or set "
+            "TORCH_FUSER_EMULATE=1 to run CPU tensors in the emulator."
+        )
+    trials["eager"].note(
+        launches=reference.counts.launches, bytes_moved=reference.counts.bytes_moved
+    )
+    moved = sum(kernel.bytes_moved for kernel in report.kernels)
+    trials["fuser"].note(launches=fused + len(report.unfused), bytes_moved=moved)
 
     if device.type == "cuda":
-        bandwidth = measure.copy_bandwidth()
-        can_capture = not parse_options(None, options).cuda_graphs
-        for backend, found in figures.items():
-            found |= _time_on_gpu(steps[backend], device, can_capture or backend != "fuser")
-            if microseconds := found["gpu_time"].median:
-                found["bytes_per_second"] = 1e6 * floor / microseconds
-                found["share_of_floor"] = found["bytes_per_second"] / bandwidth
-        for backend, found in figures.items():  # last, since the profiler slows what follows
-            found["launches"] = round(sum(n for _, n, _ in measure.kernel_times(steps[backend][0])))
+        bandwidth, cuda_graphs = measure.copy_bandwidth(), parse_options(None, options).cuda_graphs
+        for name, trial in trials.items():
+            trial.take_times(reference.floor_bytes, bandwidth, cuda_graphs and name == "fuser")
+        for trial in trials.values():  # last, since the profiler slows what follows
+            trial.count_launches()
     return Comparison(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "emulator",
         backward=call.backward,
-        floor_bytes=floor,
+        floor_bytes=reference.floor_bytes,
         unfused=[item.op for item in report.unfused],
-        backends={backend: Measurement(**found) for backend, found in figures.items()},
+        backends={name: trial.figures for name, trial in trials.items()},
     )
 
 
