@@ -33,6 +33,7 @@ void bindProcess(py::module_& module) {
     const Device& gpu = gpuTarget(ordinal).device;
     return str(gpu.name, ", sm_", gpu.architecture, ", ", gpu.multiprocessors, " multiprocessors");
   });
+  module.def("set_emulated_device", setEmulatedDevice);
   module.def("host_compiler", emulator::hostCompilerPath);
 }
 

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/fork_guard.h"
 #include "runtime/plan.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -126,6 +127,7 @@ struct Executable::State {
   }
 
   Known find(const Call& call, const Signature& signature) {
+    const ForkGuard guard;
     const std::scoped_lock lock(mutex);
     const auto found = known.find(signature);
     if (found != known.end() && found->second.outcome->argumentsMatch(call)) return found->second;
