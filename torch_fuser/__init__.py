@@ -4,6 +4,7 @@ from torch_fuser import _backend, ops
 from torch_fuser import _fake as _fake
 from torch_fuser._api import explain, fuse
 from torch_fuser._compare import Comparison, compare
+from torch_fuser._fusion.fusion import Fusion
 from torch_fuser._op import op
 from torch_fuser._report import Report
 from torch_fuser._script import cmake_prefix_path, disable, enable, enabled
@@ -12,6 +13,7 @@ from torch_fuser._stats import Stats, stats
 __version__ = "0.1.0"
 __all__ = [
     "Comparison",
+    "Fusion",
     "Report",
     "Stats",
     "cmake_prefix_path",

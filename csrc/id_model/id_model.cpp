@@ -137,7 +137,7 @@ void mapEqualIndices(IdGraph& graph) {
   mapEqualIndices(graph, false);
 }
 
-IdGraph buildGraph(const Fusion& fusion, Mapping mapping) {
+IdGraph buildGraph(const Fusion& fusion, Mapping mapping, LoopSwizzles swizzles) {
   if (mapping == Mapping::Loop) return buildLoopGraph(fusion);
   const bool throughBroadcasts = mapping == Mapping::Broadcast || mapping == Mapping::Permissive;
   IdGraph graph;
@@ -152,7 +152,8 @@ IdGraph buildGraph(const Fusion& fusion, Mapping mapping) {
     }
     addTensor(graph, tensor);
     for (const Transform* transform : tensor.transforms) {
-      for (int i = 0; !transform->movesData && i < count(transform->inputs); ++i) {
+      if (transform->movesData || swizzles == LoopSwizzles::Keep) continue;
+      for (int i = 0; i < count(transform->inputs); ++i) {
         graph.map(transform->inputs[i], transform->outputs[i]);
       }
     }

@@ -11,7 +11,7 @@
 namespace fuser {
 
 enum class Mapping : uint8_t {
-  Exact,             // a producer's axis with its consumer's, and clones; never a broadcast with a real axis
+  Exact,  // a producer's axis with its consumer's, and clones; never a broadcast with a real axis
   AlmostExact,       // and an axis with itself split by 1, or merged with an axis of extent 1
   AlmostExactSplit,  // exact, and axes that other splits and merges give the same index
   Broadcast,         // exact, and a broadcast with the axis that it meets
@@ -19,7 +19,12 @@ enum class Mapping : uint8_t {
   Loop               // the axes that share a loop; nothing spreads
 };
 
-IdGraph buildGraph(const Fusion& fusion, Mapping mapping);
+// A swizzle that only reorders loops maps its inputs with its outputs, unless the graph is to be
+// used for replaying it.
+enum class LoopSwizzles : uint8_t { LookThrough, Keep };
+
+IdGraph buildGraph(const Fusion& fusion, Mapping mapping,
+                   LoopSwizzles swizzles = LoopSwizzles::LookThrough);
 
 // The permissive graph of one producer and one consumer, in which nothing that a third tensor does
 // can map two axes that this op keeps apart. `exact` places the producer's extra IDs.

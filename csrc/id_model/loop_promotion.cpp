@@ -17,6 +17,11 @@ LoopPromotion::LoopPromotion(const Fusion& fusion)
     nests_[tensor->number] = {
         .ids = tensor->loop, .extra = tensor->extra, .transforms = tensor->transforms};
     depths = std::max(depths, count(tensor->loop));
+    for (const Tensor* operand : tensor->operands) {
+      FUSER_CHECK(operand->inlinePosition <= count(tensor->loop), "axis ", tensor->loop.size(),
+                  " of ", operand->name(), " is inlined, but ", tensor->name(),
+                  " has no such loop");
+    }
     for (const Transform* transform : tensor->transforms) {
       if (transform->kind == TransformKind::Resize) continue;
       for (const Id* id : transform->outputs) definitions_.emplace(id, transform);

@@ -28,6 +28,20 @@ Domain sourcesBeyondLogical(const Tensor& tensor, const Domain& domain) {
   return sources;
 }
 
+// Why the step would mix elements that must stay apart, or lose some. Null if it is sound.
+const char* objection(TransformKind kind, const Domain& from) {
+  if (from.size() < 2 || kind == TransformKind::Align) return nullptr;
+  const bool swizzles = kind == TransformKind::Swizzle || kind == TransformKind::Swizzle2D;
+  if (from[0] == from[1]) return "the two axes are the same";
+  if (swizzles && from[1]->isBroadcast()) return "a broadcast cannot be swizzled";
+  if (kind == TransformKind::Swizzle && !isPowerOfTwo(from[1]->extent)) {
+    return "the extent of the second must be a power of two";
+  }
+  const bool mixes = from[0]->kind != from[1]->kind && !from[0]->isBroadcast() &&
+                     !from[1]->isBroadcast() && !(swizzles && from[1]->isReduction());
+  return mixes ? "one is reduced and the other is not" : nullptr;
+}
+
 void requireCover(const Tensor& tensor, const char* action, const Domain& domain) {
   const Domain own = tensor.allIds();
   for (const Id* id : domain) {
@@ -36,6 +50,15 @@ void requireCover(const Tensor& tensor, const char* action, const Domain& domain
   }
   Domain whole = tensor.logical;
   appendAll(whole, sourcesBeyondLogical(tensor, domain));
+  // Transforms that were replayed backward have not been through derive().
+  for (const Step& step : path(tensor.transforms, whole, domain)) {
+    if (step.forward) continue;
+    const Transform& transform = *step.transform;
+    const bool loses = transform.kind == TransformKind::Split && !transform.divides();
+    const char* fault = loses ? "it does not divide" : objection(transform.kind, step.from());
+    FUSER_CHECK(fault == nullptr, action, "(", tensor.name(), "): cannot undo ",
+                toString(transform), ": ", fault);
+  }
   const DomainDifference difference = compareDomains(tensor, whole, domain);
   FUSER_CHECK(difference.repeated.empty(), action, "(", tensor.name(), "): ", names(domain),
               " repeats ", names(difference.repeated));
@@ -88,19 +111,11 @@ Domain Tensor::derive(const TransformSpec& spec, const Domain& inputs) {
   const auto what = [&] {
     return str(toString(spec), " of ", names(inputs), " in ", name(), ": ");
   };
-  FUSER_CHECK(inputs.size() < 2 || inputs[0] != inputs[1], what(), "the two axes are the same");
   if (spec.kind == TransformKind::Split || spec.kind == TransformKind::Swizzle) {
     FUSER_CHECK(spec.factor.range().high > 0, what(), "the factor must be positive");
   }
-  if (spec.kind == TransformKind::Swizzle) {
-    FUSER_CHECK(isPowerOfTwo(inputs[1]->extent), what(), "the extent of ", fuser::name(*inputs[1]),
-                " must be a power of two");
-  }
-  if (spec.kind == TransformKind::Merge) {
-    FUSER_CHECK(
-        inputs[0]->kind == inputs[1]->kind || inputs[0]->isBroadcast() || inputs[1]->isBroadcast(),
-        what(), "one is reduced and the other is not");
-  }
+  const char* fault = objection(spec.kind, inputs);
+  FUSER_CHECK(fault == nullptr, what(), fault);
   transforms.push_back(fusion.ids.replay(spec, inputs));
   return transforms.back()->outputs;
 }

@@ -8,6 +8,8 @@ namespace {
 
 Tensor* stage(Tensor& tensor, Memory memory) {
   FUSER_CHECK(tensor.inlinePosition == 0, "cache(", tensor.name(), "): it is inlined already");
+  FUSER_CHECK(tensor.memory != Memory::Global || !tensor.hasLoops(), "cache(", tensor.name(),
+              "): it is a store, which nothing reads");
   Tensor* cache = copy(&tensor);
   cache->memory = memory;
   cache->statement = tensor.statement;

@@ -100,11 +100,11 @@ void scheduleLike(Tensor& tensor, const Domain& reference, StartFrom from, const
     Domain sources;
     for (const Id* id : step.from()) sources.push_back(idFor(id));
     Domain results = existing(sources, step.to());
-    if (results.empty()) {
-      IdPool& ids = tensor.fusion.ids;
-      tensor.transforms.push_back(step.forward ? ids.replay(*step.transform, sources)
-                                               : ids.replayBackward(*step.transform, sources));
-      results = Step{tensor.transforms.back(), step.forward}.to();
+    if (results.empty() && step.forward) {
+      results = tensor.derive(*step.transform, sources);
+    } else if (results.empty()) {
+      tensor.transforms.push_back(tensor.fusion.ids.replayBackward(*step.transform, sources));
+      results = tensor.transforms.back()->inputs;
     }
     for (int i = 0; i < count(results); ++i) have[graph.leader(step.to()[i])] = results[i];
   }
@@ -127,8 +127,9 @@ void scheduleLike(Tensor& tensor, const Domain& reference, StartFrom from, const
 void scheduleLoopDomainsLike(const std::vector<Tensor*>& tensors, const Domain& reference,
                              StartFrom start, const IdGraph* graph) {
   if (tensors.empty()) return;
-  const IdGraph exact =
-      graph == nullptr ? buildGraph(tensors[0]->fusion, Mapping::Exact) : IdGraph();
+  const IdGraph exact = graph == nullptr
+                            ? buildGraph(tensors[0]->fusion, Mapping::Exact, LoopSwizzles::Keep)
+                            : IdGraph();
   const IdGraph& used = graph == nullptr ? exact : *graph;
   const Reach reach(used, reference);
   for (Tensor* tensor : tensors) {

@@ -1,0 +1,1 @@
+"""torch_fuser.Fusion: one kernel, defined and scheduled by hand."""
