@@ -28,9 +28,9 @@ struct FlatValue {
   Op op;  // `symbols` has those of the last operands alone
   Type type;
   std::vector<int> operands;
-  int buffer = -1;       // of a Read
-  AxisSet axes = 0;      // that it varies along
-  AxisSet reduced = 0;   // of a Reduce
+  int buffer = -1;      // of a Read
+  AxisSet axes = 0;     // that it varies along
+  AxisSet reduced = 0;  // of a Reduce
   int statement = -1;
 };
 
@@ -54,8 +54,8 @@ struct Access {
 };
 
 struct FlatFusion {
-  Fusion* source = nullptr;  // has the buffers and the sizes
-  Indices axes;              // index symbols, from the outermost in memory to the innermost
+  Fusion* source = nullptr;       // has the buffers and the sizes
+  Indices axes;                   // index symbols, from the outermost in memory to the innermost
   std::vector<FlatValue> values;  // operands first
   std::vector<FlatStore> stores;
 
@@ -73,6 +73,9 @@ struct FlatFusion {
 };
 
 std::vector<int> members(AxisSet set);
+
+// Turns a choice between two like computations on masked loads into one computation.
+void mergeBranches(FlatFusion& flat);
 
 // Orders the axes as the heaviest accesses lie in memory, and joins neighbours that nothing tells
 // apart, so that a contiguous [2, 3, 4] is one axis of 24.

@@ -1,12 +1,13 @@
 #include "passes/flatten.h"
 
-#include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "passes/placement.h"
+#include "passes/value_builder.h"
 #include "support/containers.h"
 #include "support/error.h"
+#include "support/options.h"
 
 namespace fuser {
 namespace {
@@ -32,13 +33,6 @@ struct QuestionHash {
     return hash;
   }
 };
-
-// Zeros of either sign are equal as numbers, but not as constants.
-bool sameValue(const FlatValue& a, const FlatValue& b) {
-  const auto bits = [](const Op& op) { return std::bit_cast<uint64_t>(toDouble(op.value)); };
-  return a.op == b.op && bits(a.op) == bits(b.op) && a.type == b.type && a.operands == b.operands &&
-         a.buffer == b.buffer && a.reduced == b.reduced;
-}
 
 // Drops the clauses about axes that `at` does not have, so that more questions are equal.
 Expr relevantPart(const Expr& mask, const Indices& at) {
@@ -157,7 +151,7 @@ class Flattener {
 
   int conclude(const Pending& pending) {
     const auto& [tensor, at, mask] = pending.question;
-    statement_ = tensor->statement;
+    builder_.statement = tensor->statement;
     if (const std::optional<Layout> layout = whereabouts_(tensor))
       return read(*tensor, *layout, at, mask);
     const Op& op = tensor->op;
@@ -181,15 +175,16 @@ class Flattener {
         return gathered(*tensor, operands);
       default:
         if (isView(op.kind)) return operands[0];
-        return add({.op = op, .type = tensor->type, .operands = operands});
+        return builder_.add({.op = op, .type = tensor->type, .operands = operands});
     }
   }
 
   int read(const Tensor& tensor, const Layout& layout, const Indices& at, Expr mask) {
     for (int i = 0; i < count(at); ++i) {
-      if (mask != 1 && inRange(at[i], tensor.extent(i)) == 0) return constant(false, tensor.type);
+      if (mask != 1 && inRange(at[i], tensor.extent(i)) == 0)
+        return builder_.constant(false, tensor.type);
     }
-    statement_ = -1;
+    builder_.statement = -1;
     return formula(
         {.op = {.kind = OpKind::Read, .expr = addressOf(layout, at), .condition = std::move(mask)},
          .type = tensor.type,
@@ -201,7 +196,7 @@ class Flattener {
     const DType from = flat_.values[operand].type.dtype;
     const bool skipped = tensor.op.optional && !stored_.contains(&tensor);
     if (skipped || from == tensor.dtype() || computeType(from) == tensor.dtype()) return operand;
-    return add({.op = {.kind = OpKind::Cast}, .type = tensor.type, .operands = {operand}});
+    return builder_.add({.op = {.kind = OpKind::Cast}, .type = tensor.type, .operands = {operand}});
   }
 
   int reduction(const Tensor& tensor, const Indices& at, const std::vector<int>& operands) {
@@ -214,14 +209,14 @@ class Flattener {
         FUSER_REFUSE_UNLESS(at[i] == place[i], "a reduction's result is needed for another row");
       }
     }
-    return add(std::move(value));
+    return builder_.add(std::move(value));
   }
 
   int choose(const Tensor& tensor, const Pending& pending) {
     const bool pads = tensor.op.kind == OpKind::Pad;
     int next = count(pending.answers) - 1;
     const bool bare = !pads && next >= 0;
-    int result = bare ? pending.answers[next--] : constant(tensor.op.value, tensor.type);
+    int result = bare ? pending.answers[next--] : builder_.constant(tensor.op.value, tensor.type);
     for (; next >= 0; --next) {
       const int value = pending.answers[next];
       const Expr& exists = pending.exists[next];
@@ -229,12 +224,15 @@ class Flattener {
       const Op& op = flat_.values[value].op;
       const bool filled = pads && op.kind == OpKind::Read &&
                           both(op.condition, exists) == op.condition &&
-                          std::bit_cast<uint64_t>(toDouble(tensor.op.value)) == 0;
+                          isPositiveZero(tensor.op.value);
       result =
           exists == 1 || filled
               ? value
-              : select(formula({.op = {.kind = OpKind::Iota, .expr = exists}, .type = DType::Bool}),
-                       value, result, tensor.type);
+              : builder_.math(
+                    Math::Where,
+                    {formula({.op = {.kind = OpKind::Iota, .expr = exists}, .type = DType::Bool}),
+                     value, result},
+                    tensor.type);
     }
     return result;
   }
@@ -247,31 +245,17 @@ class Flattener {
       if (tensor.op.axes[i] >= 0) continue;
       if (tensor.operands[0]->extent(i) == 1) {
         const int used =
-            add({.op = {.kind = OpKind::Cast}, .type = DType::Bool, .operands = {*index}});
-        result = select(used, result, result, tensor.type);
+            builder_.add({.op = {.kind = OpKind::Cast}, .type = DType::Bool, .operands = {*index}});
+        result = builder_.math(Math::Where, {used, result, result}, tensor.type);
       }
       ++index;
     }
     return result;
   }
 
-  int select(int condition, int a, int b, Type type) {
-    return add({.op = {.kind = OpKind::Math, .math = Math::Where},
-                .type = computeType(type.dtype),
-                .operands = {condition, a, b}});
-  }
-
-  int constant(Number number, Type type) {
-    const int value =
-        add({.op = {.kind = OpKind::Constant, .value = number}, .type = computeType(type.dtype)});
-    if (!isNarrowFloat(type.dtype) || toDouble(number) == 0) return value;
-    return add({.op = {.kind = OpKind::Cast}, .type = type, .operands = {value}});
-  }
-
   // A value with expressions in it. The gathered indices that they mention become operands.
   int formula(FlatValue value) {
     for (const Expr* expr : {&value.op.expr, &value.op.condition}) {
-      value.axes |= flat_.axesOf(*expr);
       if (valueOfSymbol_.empty()) continue;
       visit(*expr, [&](const Expr& part) {
         const auto found = valueOfSymbol_.find(part);
@@ -281,33 +265,16 @@ class Flattener {
         value.operands.push_back(found->second);
       });
     }
-    return add(std::move(value));
-  }
-
-  int add(FlatValue value) {
-    size_t hash = value.op.expr.hash() + value.op.condition.hash() + value.buffer +
-                  std::hash<Number>()(value.op.value);
-    for (const int operand : value.operands) {
-      value.axes |= flat_.values[operand].axes;
-      hash = hash * 31 + operand;
-    }
-    value.axes &= ~value.reduced;
-    value.statement = statement_;
-    for (auto [entry, end] = byHash_.equal_range(hash); entry != end; ++entry) {
-      if (sameValue(flat_.values[entry->second], value)) return entry->second;
-    }
-    flat_.values.push_back(std::move(value));
-    return byHash_.emplace(hash, count(flat_.values) - 1)->second;
+    return builder_.add(std::move(value));
   }
 
   const Whereabouts& whereabouts_;
   const Placement& placement_;
   const int64_t mostQuestions_;
   FlatFusion flat_;
-  int statement_ = -1;
+  ValueBuilder builder_{flat_};
   std::unordered_set<const Tensor*> stored_;
   std::unordered_map<Question, int, QuestionHash> answers_;
-  std::unordered_multimap<size_t, int> byHash_;
   std::unordered_map<Expr, int> valueOfSymbol_;
 };
 
@@ -358,6 +325,7 @@ FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Where
   FUSER_REFUSE_UNLESS(
       !limited || (count(flat.values) <= kMostValues && count(buffers) <= kMostBuffers),
       "one kernel would have too many ops or tensors");
+  if (optimizationEnabled("merge_branches")) mergeBranches(flat);
   arrangeAxes(flat);
   return flat;
 }

@@ -18,6 +18,7 @@ constexpr int kThreads = 128;
 constexpr int kBytesPerThread = 32;  // loaded before the first use
 constexpr int kMostLoadRegisters = 40;
 constexpr int kMostCopies = 8;
+constexpr int kLongRow = 512;
 constexpr int kLongKernel = 200;  // values; unrolling more would cost compile time and gain nothing
 
 struct PointwiseShape {
@@ -25,6 +26,7 @@ struct PointwiseShape {
   int64_t unroll = 1;
   int unrolledAxis = -1;
   int threads = kThreads;
+  std::optional<TransformSpec> align;
 };
 
 // The work for each element that a thread need not repeat along the axis.
@@ -54,6 +56,20 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
     const int64_t saved = savedAlong(flat, axis);
     if (saved > 0 && saved >= mostSaved) shape.unrolledAxis = axis;
     mostSaved = std::max(mostSaved, saved);
+  }
+  // A flat vector may span two rows, so what belongs to a row is worked out for each element.
+  // Aligning long rows instead costs only a part of a vector at each end.
+  if (innermost > 0 && !exactQuotient(flat.extent(innermost), traffic.fullVector()) &&
+      flat.estimate(only(innermost)) >= kLongRow && tune("PW_ALIGN", 1)) {
+    const bool perRow = std::ranges::any_of(flat.values, [&](const FlatValue& value) {
+      return value.axes != 0 && (value.axes & only(innermost)) == 0;
+    });
+    if (perRow || shape.vector < traffic.fullVector() || tune("PW_ALIGN", 1) == 2)
+      shape.align = traffic.rowAlignment();
+    if (shape.align) {
+      shape.vector = traffic.fullVector();
+      shape.unrolledAxis = -1;
+    }
   }
   const AxisSet unrolled = shape.unrolledAxis < 0 ? flat.allAxes() : only(shape.unrolledAxis);
   int64_t registers = 0;
@@ -91,7 +107,9 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
 
 ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
   const bool resizes = std::ranges::any_of(flat.values, [](const FlatValue& value) {
-    return value.op.kind == OpKind::Read && value.op.condition != 1;
+    bool chooses = value.op.condition != 1;
+    visit(value.op.expr, [&](const Expr& part) { chooses |= part.kind() == Expr::Kind::Negative; });
+    return value.op.kind == OpKind::Read && chooses;
   });
   Canvas canvas(flat, resizes ? "resize" : "pointwise");
   Reference loops = canvas.reference();
@@ -101,6 +119,10 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
     axes.push_back(loops.merge(only(axis)));
     if (axis == shape.unrolledAxis)
       std::tie(axes.back(), unroll) = loops.split(axes.back(), shape.unroll);
+  }
+  if (shape.align) {
+    const Domain rowAndColumn = {loops.merge(Domain(axes.begin(), axes.end() - 1)), axes.back()};
+    if (!contains(rowAndColumn, nullptr)) axes = loops.derive(*shape.align, rowAndColumn);
   }
   const auto [vectors, lane] = loops.split(loops.merge(axes), shape.vector);
   auto [block, thread] = loops.split(vectors, shape.threads);

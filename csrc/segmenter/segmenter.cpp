@@ -192,11 +192,14 @@ class Segmenter {
   std::set<std::vector<int>> neighbours() const {
     std::set<std::vector<int>> pairs;
     const auto add = [&](int a, int b) { pairs.insert({std::min(a, b), std::max(a, b)}); };
-    std::map<int, std::vector<int>> users;  // by buffer
+    std::map<int, std::vector<int>> users;  // of each buffer and, below 0, of each group's results
     std::vector<int> inOrder(alive_.begin(), alive_.end());
     std::ranges::sort(inOrder, {}, [&](int group) { return groups_[group].stops[0]; });
     for (const int group : inOrder) {
-      for (const int other : predecessors(group)) add(group, other);
+      for (const int other : predecessors(group)) {
+        add(group, other);
+        users[-1 - other].push_back(group);
+      }
       const auto use = [&](int buffer) {
         if (buffer >= 0 && (users[buffer].empty() || users[buffer].back() != group))
           users[buffer].push_back(group);

@@ -76,7 +76,12 @@ def trace_and_compile(
 
     # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
     config: Any = torch._functorch.config
-    settings = config.patch(donated_buffer=False, force_non_lazy_backward_lowering=options.offline)
+    settings = config.patch(
+        donated_buffer=False,
+        force_non_lazy_backward_lowering=options.offline,
+        # A gradient usually has its result's strides. Any other guess costs a copy of it.
+        guess_tangent_strides_as_outputs=True,
+    )
     try:
         with settings, inlining_ops():
             return aot_module_simplified(

@@ -1,6 +1,6 @@
 #include "scheduler/tools/canvas.h"
 
-#include <numeric>
+#include <climits>
 
 #include "scheduler/tools/inlining.h"
 #include "scheduler/tools/loop_domains.h"
@@ -149,8 +149,19 @@ std::vector<Tensor*> Canvas::accesses() const {
   });
 }
 
+void Canvas::keepOutside(const Tensor& tensor, const Reference& loops, const Domain& ids) {
+  inlineLimits_.resize(fusion().tensorCount(), INT_MAX);
+  int& limit = inlineLimits_[tensor.number];
+  for (const Id* id : ids) {
+    if (id != nullptr) limit = std::min(limit, loops.position(id));
+  }
+}
+
 ScheduledKernel Canvas::finish(int minimumBlocks) {
-  inlineMost(fusion(), Invariants::Hoist);
+  inlineLimits_.resize(fusion().tensorCount(), INT_MAX);
+  const std::vector<int> positions =
+      furthestInlinePositions(fusion(), Invariants::Hoist, inlineLimits_);
+  for (Tensor* tensor : tensors()) tensor->inlinePosition = positions[tensor->number];
   kernel_.minimumBlocks = minimumBlocks;
   return std::move(kernel_);
 }

@@ -62,6 +62,8 @@ class Canvas {
   // Those that move data to or from global or shared memory.
   std::vector<Tensor*> accesses() const;
 
+  // Keeps the tensor from being inlined in any of these loops.
+  void keepOutside(const Tensor& tensor, const Reference& loops, const Domain& ids);
   // Inlines all that can be, keeping what does not change along a loop outside it.
   ScheduledKernel finish(int minimumBlocks = 0);
 
@@ -76,7 +78,8 @@ class Canvas {
   Tensor* frame_ = nullptr;
   std::vector<Tensor*> values_;
   std::vector<Tensor*> stores_;
-  std::vector<Tensor*> inputs_;  // by buffer
+  std::vector<Tensor*> inputs_;    // by buffer
+  std::vector<int> inlineLimits_;  // by tensor
 };
 
 }  // namespace fuser

@@ -7,33 +7,6 @@
 namespace fuser {
 namespace {
 
-// Rows of odd width start anywhere in a vector. If the heavy tensors agree on where, shifting each
-// row's columns by that much makes all but its first and last vector whole.
-std::optional<TransformSpec> alignmentOf(const FlatFusion& flat, const Reductions& reductions,
-                                         const Traffic& traffic) {
-  const int vector = traffic.fullVector();
-  if (flat.axes.size() != 2 || reductions.main != only(1) || reductions.across != 0 ||
-      vector == 1 || flat.estimate(reductions.main) < int64_t{16} * vector) {
-    return std::nullopt;
-  }
-  std::optional<TransformSpec> spec;
-  for (const Access& access : traffic.accesses()) {
-    if (access.axes != flat.allAxes()) continue;
-    const TransformSpec own{.kind = TransformKind::Align,
-                            .factor = vector,
-                            .offset = substitute(access.address, flat.axes, {0, 0}),
-                            .step = flat.stride(access.address, 0)};
-    const bool linear = access.address == flat.axes[0] * own.step + flat.axes[1] + own.offset &&
-                        flat.values[access.value].op.symbols.empty();
-    if (!linear || (spec && *spec != own) ||
-        flat.source->buffers[access.buffer].alignment < kVectorBytes) {
-      return std::nullopt;
-    }
-    spec = own;
-  }
-  return spec;
-}
-
 // Threads that reduce together are fastest as part of a warp, or as whole warps.
 int64_t teamSize(int64_t threads) {
   return threads <= kWarpSize ? powerOfTwoAtLeast(threads) : roundUp(threads, kWarpSize);
@@ -130,6 +103,10 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   for (Tensor* load : early) {
     if (load->memory == Memory::Shared) holdInShared(*load, loops.position(thread));
   }
+  // All that is held is asked for at the start, not after a barrier.
+  for (const int value : held)
+    canvas.keepOutside(*canvas.value(value), loops,
+                       {nestedRank, nestedThread, nestedStep, rank, thread});
   return canvas.finish(shape.minimumBlocks);
 }
 
@@ -138,7 +115,9 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
                      RowShape& shape) {
   shape.vector = traffic.vectorElements(reductions.main);
-  if (shape.vector < traffic.fullVector()) shape.align = alignmentOf(flat, reductions, traffic);
+  const bool plainRows =
+      reductions.main == only(count(flat.axes) - 1) && (reductions.across | reductions.nested) == 0;
+  if (plainRows && shape.vector < traffic.fullVector()) shape.align = traffic.rowAlignment();
   if (shape.align) shape.vector = traffic.fullVector();
   for (const Access& access : traffic.accesses()) {
     if (!access.isStore && access.axes == flat.allAxes()) shape.held.push_back(access.value);

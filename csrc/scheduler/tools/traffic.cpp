@@ -102,6 +102,32 @@ int Traffic::vectorElements(AxisSet axes) const {
   return 1;
 }
 
+std::optional<TransformSpec> Traffic::rowAlignment() const {
+  const int innermost = count(flat_.axes) - 1;
+  const int vector = fullVector();
+  if (innermost < 1 || vector == 1 || flat_.estimate(only(innermost)) < int64_t{16} * vector)
+    return std::nullopt;
+  Expr row = 0;
+  for (int axis = 0; axis < innermost; ++axis) row = row * flat_.extent(axis) + flat_.axes[axis];
+  std::optional<TransformSpec> spec;
+  for (const Access& access : accesses_) {
+    if (access.axes != flat_.allAxes()) continue;
+    const TransformSpec own{
+        .kind = TransformKind::Align,
+        .factor = vector,
+        .offset = substitute(access.address, flat_.axes, Indices(flat_.axes.size(), 0)),
+        .step = flat_.stride(access.address, innermost - 1)};
+    const bool linear = access.address == row * own.step + flat_.axes[innermost] + own.offset &&
+                        flat_.values[access.value].op.symbols.empty();
+    if (!linear || (spec && *spec != own) ||
+        flat_.source->buffers[access.buffer].alignment < kVectorBytes) {
+      return std::nullopt;
+    }
+    spec = own;
+  }
+  return spec;
+}
+
 double Traffic::cost(const Device& device, const Usage& usage) const {
   double moved = static_cast<double>(bytes()) + usage.extraBytes;
   for (const Access& access : accesses_) {

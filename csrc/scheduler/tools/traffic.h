@@ -30,6 +30,11 @@ class Traffic {
   // The most that it could be, were every access aligned.
   int fullVector() const;
 
+  // Rows of odd width start anywhere in a vector. If the full-size tensors agree on where, this
+  // shifts each row along the innermost axis so that all but its first and last vector are whole.
+  // It applies to all the other axes, merged, and that one.
+  std::optional<TransformSpec> rowAlignment() const;
+
   // The time of one kernel, as Proposal counts it. It moves `extraBytes` beyond the least, and
   // has `inFlight` bytes on their way at a time. `tiled` is for kernels that transpose on the chip.
   struct Usage {
