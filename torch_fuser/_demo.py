@@ -1,14 +1,14 @@
 """`python -m torch_fuser demo`: one Llama block, eager and fused."""
 
+import functools
 import os
-import time
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_fuser
+from torch_fuser._measure import wall_time
 
 _HEAD = 64
 _GROUP = 4  # query heads for each key head
@@ -51,17 +51,6 @@ class LlamaBlock(nn.Module):
         return result
 
 
-def _milliseconds(run: Callable[[], object], repeats: int = 20) -> float:
-    for _ in range(3):
-        run()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000 / repeats
-
-
 @torch.no_grad()
 def run_demo() -> None:
     on_gpu = torch.cuda.is_available()
@@ -94,7 +83,8 @@ def run_demo() -> None:
     epsilon = torch.finfo(torch.bfloat16).eps
     print(f"Relative error against eager: {error:.1e} (bfloat16's epsilon is {epsilon:.1e}).")
     if on_gpu:
-        eager, ours = (_milliseconds(lambda f=f: f(*inputs)) for f in (block, fused))  # type: ignore[misc]
+        steps = [functools.partial(run, *inputs) for run in (block, fused)]
+        eager, ours = (wall_time([step], result.device).median / 1000 for step in steps)
         print(f"Eager {eager:.2f} ms, fused {ours:.2f} ms: {eager / ours:.2f} times as fast.")
     else:
         print("The emulator checks the kernels that a GPU would run. It does not time them.")

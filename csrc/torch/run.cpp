@@ -156,11 +156,20 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
     ++stats().fallbacks;
     return std::nullopt;
   }
+  std::vector<at::Tensor> alignedCopies;
   for (int i = 0; i < count(arguments.tensors); ++i) {
     const at::Tensor& source = *arguments.sources[i];
-    arguments.tensors[i].data = i < program.writtenCount
-                                    ? source.mutable_data_ptr()
-                                    : const_cast<void*>(source.const_data_ptr());
+    TensorArgument& tensor = arguments.tensors[i];
+    const bool isWritten = i < program.writtenCount;
+    tensor.data =
+        isWritten ? source.mutable_data_ptr() : const_cast<void*>(source.const_data_ptr());
+    // CPU weights mapped from a safetensors file can start at any byte. On a GPU none can.
+    if (source.is_cpu() && reinterpret_cast<uintptr_t>(tensor.data) % source.itemsize() != 0) {
+      if (isWritten) return std::nullopt;
+      const at::Tensor& copy = alignedCopies.emplace_back(source.clone());
+      tensor.data = copy.mutable_data_ptr();
+      tensor.strides = {copy.strides().data(), copy.strides().size()};
+    }
   }
 
   const c10::Device device = arguments.device;

@@ -44,6 +44,12 @@ def test_cpu_tensors_stay_with_pytorch_without_the_emulator(monkeypatch):
     assert all(map(torch.equal, actual, results_and_gradients(rms_norm, inputs)))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only CPU tensors can lie at any byte")
+def test_weights_mapped_at_an_odd_address():
+    weight = torch.frombuffer(bytearray(257), dtype=torch.float32, offset=1).copy_(torch.randn(64))
+    assert_like_eager(rms_norm, [random(4, 64, device="cpu"), weight])
+
+
 def test_what_is_not_supported_passes_through(device):
     def function(x, flag):
         spectrum = torch.fft.rfft(x.tanh() * 2).abs().sort().values.cumsum(-1)
@@ -151,6 +157,26 @@ def test_graph_can_be_retained(device):
         loss = compiled(lambda x: (x @ x.t()).softmax(-1).square().sum())(x)
         first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
+
+
+def test_unused_results_get_no_gradient_of_zeros(device):
+    def function(x):
+        logits = (x * 2).t()
+        return logits.logsumexp(0).sum(), logits.sin()
+
+    x, fused = random(6, 50, device=device), compiled(function)
+    for used in ([0], [1], [0, 1], [0]):
+        gradients = []
+        for run in (function, fused):
+            results = run(x)
+            loss = sum(results[index].sum() for index in used)
+            with torch.profiler.profile(
+                activities=[torch.profiler.ProfilerActivity.CPU]
+            ) as profile:
+                gradients.append(torch.autograd.grad(loss, x))
+        torch.testing.assert_close(*gradients)
+    assert [event.name for event in profile.events()].count("fuser::run") == 1
+    assert "aten::zeros" not in [event.name for event in profile.events()]
 
 
 def test_saved_activations_are_freed_during_backward(device):

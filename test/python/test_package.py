@@ -41,15 +41,20 @@ def test_info(capsys):
     assert "libnvrtc" in printed
 
 
-def test_a_second_process_compiles_nothing_until_the_cache_is_cleared(
-    tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
-    first, second = (run_python(EXAMPLES / "compile_model.py") for _ in range(2))
+@pytest.mark.slow
+def test_a_second_process_compiles_nothing(tmp_path):
+    script, cache = EXAMPLES / "compile_model.py", str(tmp_path / "cache")
+    first, second = (run_python(script, TORCH_FUSER_CACHE_DIR=cache) for _ in range(2))
     assert "compiles=0," not in first
     assert "compiles=0," in second
+
+
+def test_cache_size_and_clear(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    program = "fuser 1\n%x = tensor\n%y = aten.atan.default(%x)\nreturn %y\n"
+    torch.ops.fuser.run(program, [torch.ones(1237, device=device)], [])
     main(["cache"])
-    assert " 0 kernels" not in capsys.readouterr().out
+    assert " 1 kernels" in capsys.readouterr().out
     main(["cache", "clear"])
     assert " 0 kernels" in capsys.readouterr().out
 

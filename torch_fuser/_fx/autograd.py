@@ -1,6 +1,7 @@
 """Drives AOTAutograd: traces forward and backward together, rewrites, and partitions."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,13 @@ from typing import Any
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_fuser._fx.absent_gradients import (
+    compile_on_demand,
+    may_be_absent,
+    without_zero_gradients,
+)
 from torch_fuser._fx.partition import partition
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.plans import plan_calls
@@ -51,7 +58,12 @@ def _our_work(options: Options) -> Iterator[None]:
 def trace_and_compile(
     module: torch.nn.Module, inputs: Sequence[Any], options: Options, finish: Finisher
 ) -> Callable[..., Any]:
-    def compile_module(kind: str, traced: GraphModule, _: Any) -> BoxedFunction:
+    # Whether backward gets None in place of gradients that are all zeros.
+    is_lean = False
+    has_subclasses = any(map(is_traceable_wrapper_subclass, inputs))
+    can_be_lean = not (options.cuda_graphs or options.offline or has_subclasses)
+
+    def compile_module(kind: str, traced: GraphModule) -> BoxedFunction:
         try:
             with _our_work(options):
                 if kind == "inference":
@@ -64,15 +76,20 @@ def trace_and_compile(
             # Forward has run already, so it is too late to go back to the original module.
             return boxed(torch.fx.Interpreter(traced).boxed_run)
 
-    def compiler(kind: str) -> Any:
-        # Backward is compiled on its first run, which may be inside a function that Dynamo traces.
-        return torch.compiler.disable(lambda *args: compile_module(kind, *args))
+    # Backward is compiled on its first run, which may be inside a function that Dynamo traces.
+    @torch.compiler.disable
+    def compile_backward(traced: GraphModule, _: Any) -> BoxedFunction:
+        compile_variant = functools.partial(compile_module, "backward")
+        return compile_on_demand(traced, compile_variant) if is_lean else compile_variant(traced)
 
     def split(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        nonlocal is_lean
         with _our_work(options):
             remove_identities(joint.graph)
             rewrite(joint, options)
-            return partition(joint, inputs, options, **settings)
+            forward, backward = partition(joint, inputs, options, **settings)
+        is_lean = can_be_lean and may_be_absent(backward.graph)
+        return forward, backward
 
     # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
     config: Any = torch._functorch.config
@@ -84,14 +101,15 @@ def trace_and_compile(
     )
     try:
         with settings, inlining_ops():
-            return aot_module_simplified(
+            compiled = aot_module_simplified(
                 module,  # type: ignore[arg-type]
                 inputs,
-                inference_compiler=compiler("inference"),
-                fw_compiler=compiler("forward"),
-                bw_compiler=compiler("backward"),
+                inference_compiler=lambda traced, _: compile_module("inference", traced),
+                fw_compiler=lambda traced, _: compile_module("forward", traced),
+                bw_compiler=compile_backward,
                 partition_fn=split,
                 keep_inference_input_mutations=True,
             )
     except _PassError:
         return module.forward
+    return without_zero_gradients(compiled) if is_lean else compiled
