@@ -153,10 +153,9 @@ class Printer {
 
   void openLoop(const Statement& s) {
     const std::string name = out_.freshName("i");
-    const char* unroll = s.unroll == Statement::Unroll::Never ? "FUSER_NO_UNROLL "
-                         : s.unroll == Statement::Unroll::Always || s.kind != Kind::For
-                             ? "FUSER_UNROLL "
-                             : "";
+    constexpr std::array kPragmas = {"FUSER_NO_UNROLL ", "FUSER_UNROLL_SOME ", "FUSER_UNROLL "};
+    const char* unroll =
+        s.kind == Kind::For ? kPragmas.at(static_cast<size_t>(s.unroll)) : kPragmas.back();
     out_.open(str(unroll, "for (Index ", name, " = 0; ", name, " < ", out_.index(s.extent), "; ++",
                   name, ")"));
     out_.bind(s.index, name);

@@ -10,7 +10,8 @@
 
 namespace fuser {
 
-// One element of a tensor's memory. Where `condition` fails, reading gives 0 and writing does nothing.
+// One element of a tensor's memory. Where `condition` fails, reading gives 0 and writing does
+// nothing.
 struct Place {
   const Tensor* tensor = nullptr;
   Expr index;
@@ -28,21 +29,21 @@ struct Team {
 
 struct Statement {
   enum class Kind : uint8_t {
-    For,          // `index` from 0 to `extent`, over `body`
-    If,           // `condition`, `body`, `otherwise`
-    Declare,      // the registers of `target`
-    Bind,         // the symbol `index` stands for the value of the operand from here on
-    Assign,       // `target` gets, or accumulates, its tensor's op applied to `operands`
-    LoadVector,   // `extent` elements from the operand on, to registers or to shared memory
-    AssignVector, // an Assign for each `index` below `extent`, stored or accumulated at once
-    Prefetch,     // of the operand
-    Combine,      // each of `operands`, across `team`
-    KeepPacked,   // `target`
+    For,           // `index` from 0 to `extent`, over `body`
+    If,            // `condition`, `body`, `otherwise`
+    Declare,       // the registers of `target`
+    Bind,          // the symbol `index` stands for the value of the operand from here on
+    Assign,        // `target` gets, or accumulates, its tensor's op applied to `operands`
+    LoadVector,    // `extent` elements from the operand on, to registers or to shared memory
+    AssignVector,  // an Assign for each `index` below `extent`, stored or accumulated at once
+    Prefetch,      // of the operand
+    Combine,       // each of `operands`, across `team`
+    KeepPacked,    // `target`
     WaitCopies,
     Barrier,
     AwaitCluster
   };
-  enum class Unroll : uint8_t { Maybe, Always, Never };
+  enum class Unroll : uint8_t { Never, Some, Always };
 
   Kind kind = Kind::Assign;
   Place target;
@@ -53,7 +54,7 @@ struct Statement {
   Expr index;
   Expr extent;
   Expr condition = 1;
-  Unroll unroll = Unroll::Maybe;
+  Unroll unroll = Unroll::Never;
   Team team;
   std::vector<Statement> body;
   std::vector<Statement> otherwise;
@@ -79,7 +80,9 @@ struct KernelIr {
   int64_t sharedBytes = 0;
   bool wideIndices = false;  // 64 bits, not 32
 
-  int launched(Parallel parallel) const { return static_cast<int>(hardware.at(parallel).launched.constant()); }
+  int launched(Parallel parallel) const {
+    return static_cast<int>(hardware.at(parallel).launched.constant());
+  }
 };
 
 // Whether the op gives its one operand's element unchanged.

@@ -46,6 +46,12 @@ bool waitsForOthers(const Statement& statement) {
   return statement.kind == Kind::Combine || statement.kind == Kind::Barrier;
 }
 
+bool readsShared(const Statement& statement) {
+  return std::ranges::any_of(statement.operands, [](const Place& place) {
+    return place.tensor->memory == Memory::Shared;
+  });
+}
+
 // Registers cannot be indexed at run time.
 bool indexesRegisters(const Statement& statement, const Expr& index) {
   const auto indexes = [&](const Place& place) {
@@ -305,10 +311,9 @@ class Lowering {
     if ((asked || needed) && result.extent.isConstant() &&
         result.extent.constant() * unrolledLength(result.body) <= kMostUnrolled) {
       result.unroll = Statement::Unroll::Always;
-    } else if (std::ranges::any_of(child.tensors, [](const Tensor* tensor) {
-                 return tensor->op.kind == OpKind::Read;
-               })) {
-      result.unroll = Statement::Unroll::Never;  // the schedule has said how many loads go together
+    } else if (anyStatement(result, readsShared) && !anyStatement(result, waitsForOthers)) {
+      // For global memory, the schedule has said how many loads go together.
+      result.unroll = Statement::Unroll::Some;
     }
     const Tensor& tensor = *child.tensors[0];
     if (loop.parallel != Parallel::Vectorize || child.tensors.size() > 1 ||

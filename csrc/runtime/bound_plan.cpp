@@ -40,6 +40,8 @@ class Bound final : public BoundPlan {
       launches_.push_back(
           {valueOf(kernel.blocksX), valueOf(kernel.blocksY), valuesOf(kernel.sizes), moved});
     }
+    for (const auto& [result, input] : plan_->reusable)
+      buffers_[result].reusable = plan_->buffers[input].position;
     layOutWorkspace();
   }
 
@@ -53,11 +55,17 @@ class Bound final : public BoundPlan {
     for (int i = 0; i < count(buffers_); ++i) {
       const Buffer& buffer = plan_->buffers[i];
       const BoundBuffer& bound = buffers_[i];
-      pointers[i] =
-          static_cast<char*>(buffer.role == Buffer::Role::Input ? call.tensors[buffer.position].data
-                             : buffer.role == Buffer::Role::Output
-                                 ? allocator.result(buffer.type.dtype, bound.sizes, bound.strides)
-                                 : workspace + bound.offset);
+      void* data = nullptr;
+      if (buffer.role == Buffer::Role::Input) {
+        data = call.tensors[buffer.position].data;
+      } else if (buffer.role == Buffer::Role::Temporary) {
+        data = workspace + bound.offset;
+      } else if (bound.reusable >= 0) {
+        data = allocator.resultOver(bound.reusable, buffer.type.dtype, bound.sizes, bound.strides);
+      } else {
+        data = allocator.result(buffer.type.dtype, bound.sizes, bound.strides);
+      }
+      pointers[i] = static_cast<char*>(data);
     }
     const bool emulated = call.target->kind == Target::Kind::Emulator;
     for (int k = 0; k < count(launches_); ++k) {
@@ -95,6 +103,7 @@ class Bound final : public BoundPlan {
     int64_t offset = 0;  // of a temporary, in the workspace
     std::vector<int64_t> sizes;
     std::vector<int64_t> strides;
+    int reusable = -1;  // the position of a tensor
     int writers = 0;
     int lastUse = -1;
   };
@@ -143,6 +152,7 @@ class Bound final : public BoundPlan {
       regions.push_back(
           {pointers[index], static_cast<size_t>(buffers_[index].bytes), kernel.writes[i]});
       if (!kernel.writes[i] || buffers_[index].writers > 1 ||
+          std::ranges::count(pointers, pointers[index]) > 1 ||
           plan_->buffers[index].role == Buffer::Role::Input)
         continue;
       trackUnwritten(regions.back().data, regions.back().bytes);

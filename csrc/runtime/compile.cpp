@@ -4,6 +4,7 @@
 #include "lowering/lower.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
+#include "segmenter/overwriting.h"
 #include "segmenter/segmenter.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -61,6 +62,38 @@ std::vector<Expr> bytesMoved(const Fusion& fusion) {
   return moved;
 }
 
+// Pairs each result that one store makes with an input of its size that the same kernel is the last
+// to read, as the gradient of the logits is with the logits.
+std::map<int, int> findReusable(const std::vector<Segment>& segments,
+                                const std::vector<Buffer>& buffers) {
+  std::vector<int> stores(buffers.size());
+  std::vector<const Segment*> lastReader(buffers.size());
+  for (const Segment& piece : segments) {
+    for (const FlatStore& store : piece.flat.stores) ++stores[store.layout.buffer];
+    for (const FlatValue& value : piece.flat.values) {
+      if (value.buffer >= 0) lastReader[value.buffer] = &piece;
+    }
+  }
+  std::map<int, int> reusable;
+  for (const Segment& piece : segments) {
+    for (const FlatStore& store : piece.flat.stores) {
+      const Buffer& result = buffers[store.layout.buffer];
+      if (result.role != Buffer::Role::Output || stores[store.layout.buffer] != 1) continue;
+      const auto read = std::ranges::find_if(piece.flat.values, [&](const FlatValue& value) {
+        if (value.buffer < 0 || lastReader[value.buffer] != &piece || stores[value.buffer] != 0)
+          return false;
+        const Buffer& input = buffers[value.buffer];
+        return input.alignment == kVectorBytes && byteSize(input.type) == byteSize(result.type) &&
+               input.span() == result.span() && canOverwrite(piece.flat, store, value.buffer);
+      });
+      if (read == piece.flat.values.end()) continue;
+      reusable[store.layout.buffer] = read->buffer;
+      lastReader[read->buffer] = nullptr;
+    }
+  }
+  return reusable;
+}
+
 void compileAll(std::vector<PlannedKernel>& kernels, const Target& target) {
   std::vector<KernelSource> sources;
   sources.reserve(kernels.size());
@@ -107,7 +140,8 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
   if (debugEnabled("validate")) validateGraphs(fusion);
 
   std::vector<ScheduledKernel> schedules;
-  for (const Segment& piece : segment(fusion, device)) {
+  const std::vector<Segment> segments = segment(fusion, device);
+  for (const Segment& piece : segments) {
     debugPrint("segments",
                [&] { return str(toString(piece.flat), "cuts: ", join(piece.cuts, "; "), "\n"); });
     const size_t first = plan.kernels.size();
@@ -121,6 +155,7 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
     plan.kernels[first].cuts = piece.cuts;
   }
   plan.buffers = fusion.buffers;
+  plan.reusable = findReusable(segments, plan.buffers);
   compileAll(plan.kernels, target);
 
   // A scheduler can only estimate registers. Fewer blocks at once are better than a spill.

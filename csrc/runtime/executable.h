@@ -35,6 +35,12 @@ class Allocator {
   // Called once for each result, in order, before anything is launched.
   virtual void* result(DType dtype, std::span<const int64_t> sizes,
                        std::span<const int64_t> strides) = 0;
+  // The same for a result that may take the memory of the call's tensor at `position`, which has as
+  // many bytes. That is right only if nobody will read that tensor again.
+  virtual void* resultOver(int /*position*/, DType dtype, std::span<const int64_t> sizes,
+                           std::span<const int64_t> strides) {
+    return result(dtype, sizes, strides);
+  }
   // Called at most once. The memory must last until run() returns.
   virtual void* workspace(size_t bytes) = 0;
 };

@@ -1,6 +1,7 @@
 // Compiled kernels with their buffers and launch sizes, still in terms of symbols.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -31,15 +32,20 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<ArgumentSource> arguments;
   std::vector<PlannedKernel> kernels;
+  // For a result's buffer, an input's whose memory would do for it if the caller is done with that.
+  std::map<int, int> reusable;
 };
 
 // Lowers and prints a scheduled fusion. It is not compiled yet.
-PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name, const Device& device);
+PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
+                         const Device& device);
 
-// The whole compiler: fills in `plan.buffers` and `plan.kernels` from a fusion as it was translated.
+// The whole compiler: fills in `plan.buffers` and `plan.kernels` from a fusion as it was
+// translated.
 void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan);
 
 // The plan with these values for its symbols.
-std::shared_ptr<const BoundPlan> bindPlan(std::shared_ptr<const Plan> plan, const std::vector<int64_t>& values);
+std::shared_ptr<const BoundPlan> bindPlan(std::shared_ptr<const Plan> plan,
+                                          const std::vector<int64_t>& values);
 
 }  // namespace fuser

@@ -12,7 +12,7 @@
 namespace fuser {
 namespace {
 
-constexpr int64_t kThreads = 256;
+constexpr int64_t kThreads = 512;
 constexpr int64_t kHeldBytes = 128;  // for each thread
 
 struct ColumnShape {
@@ -92,12 +92,13 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
     shape.threadsY =
         std::min(total / shape.threadsX, powerOfTwoAtLeast(ceilDiv(rows, shape.unroll)));
   };
-  deepen(threads);
+  const int64_t resident = int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
+  // Where there are columns enough for every thread, short ones are not shared at all.
+  if (rows > tune("COL_SHORT", 8) || vectors < resident) deepen(threads);
   // Short columns need few threads each, so the block takes more of them.
   shape.threadsX =
-      std::max(shape.threadsX, std::min(threads / 2 / shape.threadsY, powerOfTwoAtLeast(vectors)));
+      std::max(shape.threadsX, std::min(threads / 4 / shape.threadsY, powerOfTwoAtLeast(vectors)));
 
-  const int64_t resident = int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
   const int64_t wantedBlocks = resident * tune("COL_FILL", 50) / 100 / threads;
   const bool maySplit = !reductions.spreadsBack && second == SecondKernel::Allowed;
   // Without a second kernel, a block of the largest size needs this many steps.
@@ -121,7 +122,7 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
   }
   if (reductions.passes > 1 &&
       ceilDiv(rows, shape.threadsY) * vectorBytes <=
-          kHeldBytes * kThreads / std::max(shape.threadsX * shape.threadsY / 2, kThreads) &&
+          kHeldBytes * kThreads / std::max(shape.threadsX * shape.threadsY, kThreads) &&
       ceilDiv(rows, shape.threadsY) <= 16) {
     shape.streams = false;
     shape.unroll = ceilDiv(rows, shape.threadsY);

@@ -15,7 +15,7 @@ namespace fuser {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBytesPerThread = 32;  // loaded before the first use
+constexpr int kBytesPerThread = 16;  // loaded before the first use
 constexpr int kMostLoadRegisters = 40;
 constexpr int kMostCopies = 8;
 constexpr int kLongRow = 512;
@@ -93,10 +93,11 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
   }
   if (large && count(flat.values) < kLongKernel) {
     int64_t wanted = ceilDiv(tune("PW_BYTES", kBytesPerThread), std::max<int64_t>(heavyBytes, 4));
-    if (shape.unrolledAxis >= 0) wanted = std::max<int64_t>(wanted, mostSaved > 8 ? 4 : 2);
+    wanted = std::max(
+        wanted,
+        std::min<int64_t>(mostSaved * shape.vector / std::max<int64_t>(heavyBytes, 4) / 2, 4));
     const int64_t room = std::max<int64_t>(kMostLoadRegisters / std::max<int64_t>(registers, 1), 1);
-    shape.unroll =
-        powerOfTwoAtMost(std::min({powerOfTwoAtLeast(wanted), room, flat.estimate(unrolled)}));
+    shape.unroll = powerOfTwoAtMost(std::min({wanted, room, flat.estimate(unrolled)}));
     shape.unroll = tune("PW_UNROLL", shape.unroll);
     if (copies.isConstant() && copies.constant() < 2 * shape.unroll)
       shape.unroll = copies.constant();

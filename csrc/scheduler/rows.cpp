@@ -1,8 +1,8 @@
 // Reductions along the innermost axis, and normalizations over it.
 //
 // A row that is needed once streams through a block, or through many if there are few rows. A row
-// that is needed again stays on the chip: in one block's registers if it fits, else in its shared
-// memory, else spread over a cluster. Past that it streams once for each pass.
+// that is needed again stays on the chip: in the registers of a block or of a cluster if it fits,
+// else in their shared memory. Past that it streams once for each pass.
 #include "scheduler/tools/row_loops.h"
 #include "scheduler/tune.h"
 #include "support/containers.h"
@@ -15,7 +15,7 @@ constexpr int64_t kBlockThreads = 128;  // that short rows are gathered into
 constexpr int64_t kWideThreads = 256;
 constexpr int64_t kHeldRegisters = 32;     // at most, so that three wide blocks fit
 constexpr int64_t kCarriedRegisters = 40;  // past that, passes recompute from the packed loads
-constexpr int64_t kOtherRegisters = 40;
+constexpr int64_t kOtherRegisters = 32;
 constexpr int64_t kPortableCluster = 8;
 constexpr int64_t kMostNestedSteps = 8;
 
@@ -80,11 +80,7 @@ class RowPlanner {
     const auto blocks = [&](int64_t each) { return powerOfTwoAtLeast(ceilDiv(bytes, each)); };
     const int64_t portable =
         std::min<int64_t>(device_.blocksPerCluster, tune("ROW_PORTABLE", kPortableCluster));
-    // With few rows, a cluster also puts more multiprocessors to work.
-    const bool spread = rows_ < device_.multiprocessors;
-    if (bytes > inRegisters && bytes <= inShared && !(spread && portable > 1) &&
-        tune("ROW_SH1", 1) && holdIn(Memory::Shared, 1))
-      return true;
+
     if (blocks(inRegisters) <= portable && holdIn(Memory::Local, blocks(inRegisters))) return true;
     if (blocks(inShared) <= device_.blocksPerCluster && holdIn(Memory::Shared, blocks(inShared)))
       return true;
@@ -107,8 +103,11 @@ class RowPlanner {
       cover.wanted = ceilDiv(vectors, wide);
       cover.mostUnroll = cover.wanted * 2;
     } else {
-      const int64_t usual = std::max<int64_t>(
-          tune("ROW_REGS", kHeldRegisters / 2) / std::max<int64_t>(registers, 1), 1);
+      // A shifted row's weights are loaded one by one, and each takes a register.
+      const int64_t usual =
+          std::max<int64_t>(tune("ROW_REGS", kHeldRegisters / (shape.align ? 4 : 2)) /
+                                std::max<int64_t>(registers, 1),
+                            1);
       cover.mostUnroll = std::max<int64_t>(
           tune("ROW_MOSTREGS", kHeldRegisters + 8) / std::max<int64_t>(registers, 1), 1);
       cover.wanted = starves(cluster * vectors / usual)

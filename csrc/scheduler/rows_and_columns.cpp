@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kOtherRegisters = 32;
 constexpr int64_t kMostRegisters = 128;
-constexpr int64_t kBlockThreads = 256;
+constexpr int64_t kBlockThreads = 512;
 
 // What a thread keeps for each vector of columns: sums, a row's loads, and the weights.
 int64_t registersPerVector(const FlatFusion& flat, const Reductions& reductions,
@@ -33,15 +33,16 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
                                const Device& device) {
   const Traffic traffic(flat);
   RowShape shape{.scheduler = "rows and columns",
-                 .recomputes = tune("IO_RECOMPUTE", 1) != 0,
+
                  .prefetches = tune("IO_PREFETCH", 1) != 0};
   const int64_t vectors = describeRows(flat, reductions, traffic, shape);
   const int64_t perVector = registersPerVector(flat, reductions, shape);
-  const int64_t mostUnroll = std::min<int64_t>((kMostRegisters - kOtherRegisters) / perVector, 16);
+  const int64_t mostUnroll =
+      std::min<int64_t>((kMostRegisters - kOtherRegisters - 8) / perVector, 16);
   FUSER_REFUSE_UNLESS(mostUnroll > 0, "the column sums would not fit in registers");
 
-  // Two blocks on a multiprocessor let one load while the other reduces. A cluster comes next, and
-  // a lone block last.
+  // One block for a row is best. In a cluster, two blocks on a multiprocessor let one work while
+  // the other waits for its peers.
   const auto fits = [&](int64_t cluster, int64_t blocks) {
     shape.cluster = cluster;
     for (int64_t most = mostUnroll; most > 0; --most) {
@@ -56,13 +57,14 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
     }
     return false;
   };
-  bool found = false;
-  for (const int64_t blocks : {tune("IO_FIRST", 2), int64_t{1}}) {
-    for (int64_t cluster = tune("IO_CLUSTER", 1);
-         !found && cluster <= std::min(device.blocksPerCluster, 8); cluster *= 2) {
+  bool found = tune("IO_CLUSTER", 1) == 1 && fits(1, 1);
+  for (const int64_t blocks : {2, 1}) {
+    for (int64_t cluster = 2; !found && cluster <= std::min(device.blocksPerCluster, 8);
+         cluster *= 2) {
       found = fits(cluster, blocks);
     }
   }
+  shape.recomputes = tune("IO_RECOMPUTE", shape.unroll > 1) != 0;
   FUSER_REFUSE_UNLESS(found, "a row's column sums would not fit on the chip");
 
   const int64_t rows = flat.estimate(reductions.across);

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "passes/flatten.h"
+#include "segmenter/overwriting.h"
 #include "segmenter/stops.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -16,31 +17,13 @@ namespace {
 constexpr int kFewGroups = 48;
 constexpr int kFewReaders = 6;
 
-// A kernel may write an input that it reads only if each thread has read what it overwrites, and
-// nobody else wants it.
 void requireSafeWrites(const FlatFusion& flat) {
-  AxisSet reduced = 0;
-  for (const FlatValue& value : flat.values) reduced |= value.reduced;
   for (const FlatStore& write : flat.stores) {
     const int buffer = write.layout.buffer;
     if (flat.source->buffers[buffer].role != Buffer::Role::Input) continue;
-    bool safe = std::ranges::count(flat.stores, buffer,
-                                   [](const FlatStore& s) { return s.layout.buffer; }) == 1;
-    std::vector<bool> fromOld(flat.values.size());
-    bool reads = false;
-    for (int i = 0; i < count(flat.values); ++i) {
-      const FlatValue& value = flat.values[i];
-      reads |= value.buffer == buffer;
-      fromOld[i] = value.buffer == buffer || std::ranges::any_of(value.operands, [&](int operand) {
-                     return fromOld[operand];
-                   });
-      if (value.buffer == buffer) safe &= value.op.expr == addressOf(write.layout, flat.axes);
-      if (fromOld[i])
-        safe &= value.reduced == 0 && value.axes == write.axes() && (value.axes & reduced) == 0;
-    }
-    for (const FlatStore& store : flat.stores)
-      safe &= !fromOld[store.value] || store.axes() == write.axes();
-    FUSER_REFUSE_UNLESS(safe && (!reads || fromOld[write.value]),
+    const auto writes =
+        std::ranges::count(flat.stores, buffer, [](const FlatStore& s) { return s.layout.buffer; });
+    FUSER_REFUSE_UNLESS(writes == 1 && canOverwrite(flat, write, buffer),
                         "it would overwrite memory that other threads have yet to read");
   }
 }

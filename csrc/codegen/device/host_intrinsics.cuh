@@ -13,6 +13,7 @@ static const EmulatorCalls* emulator;
 #define FUSER_KERNEL(threads, blocks) static void
 #define FUSER_UNROLL
 #define FUSER_UNROLL_BY(factor)
+#define FUSER_UNROLL_SOME
 #define FUSER_NO_UNROLL
 
 // ---- The entry point

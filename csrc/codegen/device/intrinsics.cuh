@@ -6,6 +6,7 @@
 #define FUSER_PRAGMA(text) _Pragma(#text)
 #define FUSER_UNROLL FUSER_PRAGMA(unroll)
 #define FUSER_UNROLL_BY(factor) FUSER_PRAGMA(unroll factor)
+#define FUSER_UNROLL_SOME FUSER_PRAGMA(unroll 4)
 #define FUSER_NO_UNROLL FUSER_PRAGMA(unroll 1)
 
 // ---- Numbers

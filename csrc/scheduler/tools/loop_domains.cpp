@@ -16,12 +16,17 @@ class Reach {
   Reach(const IdGraph& graph, const Domain& reference) : graph_(graph) {
     std::vector<const Id*> queue(reference.begin(), reference.end());
     for (const Id* id : reference) stepTo_.emplace(graph.leader(id), -1);
-    for (int next = 0; next < count(queue); ++next) {
-      for (const bool forward : {false, true}) {
-        for (const Transform* transform :
-             forward ? graph.uses(queue[next]) : graph.definitions(queue[next])) {
-          take({transform, forward}, queue);
-        }
+    // An aligned row stays in its group. It must not be taken apart before the alignment is undone.
+    for (const bool alignedRows : {false, true}) {
+      for (int next = 0; next < count(queue); ++next) {
+        const Id* id = queue[next];
+        const std::vector<const Transform*> definitions = graph.definitions(id);
+        const bool isAlignedRow = std::ranges::any_of(definitions, [&](const Transform* each) {
+          return each->kind == TransformKind::Align && graph.mapped(each->inputs[0], id);
+        });
+        if (isAlignedRow && !alignedRows) continue;
+        for (const Transform* transform : definitions) take({transform, false}, queue);
+        for (const Transform* transform : graph.uses(id)) take({transform, true}, queue);
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "scheduler/tune.h"
 #include "support/containers.h"
 
 namespace fuser {
@@ -136,8 +137,8 @@ bool coverRow(const Cover& cover, RowShape& shape) {
   double best = INFINITY;
   for (int64_t unroll = 1; unroll <= cover.mostUnroll; ++unroll) {
     // Fewer than eight threads would not fill a cache line.
-    const int64_t threads =
-        teamSize(std::max(ceilDiv(cover.vectors, unroll), std::min<int64_t>(cover.vectors, 8)));
+    const int64_t threads = teamSize(std::max(ceilDiv(cover.vectors, unroll),
+                                              std::min<int64_t>(cover.vectors, tune("MINT", 8))));
     if (threads > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll) continue;
     const double idle = static_cast<double>(threads * unroll) / static_cast<double>(cover.vectors);
     const double score =

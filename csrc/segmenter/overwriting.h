@@ -1,0 +1,12 @@
+// When a kernel may store into memory that it also reads.
+#pragma once
+
+#include "passes/flat_fusion.h"
+
+namespace fuser {
+
+// Whether `store` could go to `buffer`, at its own addresses: each thread has then read what it
+// overwrites, and no other thread, pass or store wants it.
+bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer);
+
+}  // namespace fuser
