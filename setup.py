@@ -1,6 +1,7 @@
 """Builds the two libraries with CMake. All else about the package is in pyproject.toml."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,7 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DFUSER_PACKAGE_DIR={package}",
             "-DFUSER_BUILD_TESTS=OFF",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         subprocess.run([cmake, "-S", ROOT, "-B", folder, "-G", "Ninja", *settings], check=True)

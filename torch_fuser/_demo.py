@@ -47,8 +47,8 @@ class LlamaBlock(nn.Module):
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        result: Tensor = x + self.down(F.silu(gate) * up)
-        return result
+        hidden = F.silu(gate) * up
+        return torch.add(x, self.down(hidden))
 
 
 @torch.no_grad()

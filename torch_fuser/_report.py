@@ -65,7 +65,9 @@ def _ops_by_line(kernel: Kernel) -> list[str]:
     groups: dict[str, dict[str, None]] = {}
     for op, line in zip(kernel.ops, kernel.lines):
         groups.setdefault(line, {})[op.partition(".")[2]] = None
-    return [f"{', '.join(ops):<24} {line}".rstrip() for line, ops in groups.items()]
+    names = [", ".join(ops) for ops in groups.values()]
+    width = max(map(len, names), default=0)
+    return [f"{name:<{width}}   {line}".rstrip() for name, line in zip(names, groups)]
 
 
 @dataclass(frozen=True, repr=False)

@@ -22,6 +22,7 @@ from torch_fuser._options import Options, parse_options
 from torch_fuser._report import Kernel, Report, Unfused, Vertex
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
+_LIBRARY_CALL = re.compile(r"aten\.(\w*mm|convolution\w*|_scaled_dot_product\w*)")
 _TORCH_DIR = str(Path(torch.__file__).parent) + "/"
 
 
@@ -41,6 +42,23 @@ def _does_work(node: Node) -> bool:
     return bool(tensors_of(node)) and not is_view(node) and node.target is not operator.getitem
 
 
+def _share_out(sources: list[Node], kernels: list[dict[str, Any]]) -> list[list[Node]]:
+    """The nodes of each kernel. One that the compiler folded away goes with its first reader."""
+    homes: dict[Node, list[int]] = {}
+    for number, kernel in enumerate(kernels):
+        for index in kernel["statements"]:
+            if _does_work(sources[index]):
+                homes.setdefault(sources[index], []).append(number)
+    claimed = {number for numbers in homes.values() for number in numbers}
+    copying = [number for number in range(len(kernels)) if number not in claimed]
+    for node in reversed(sources):
+        if node not in homes:
+            of_readers = sorted(number for user in node.users for number in homes.get(user, ()))
+            homes[node] = (of_readers or copying or [len(kernels) - 1])[:1]
+    ordered = list(dict.fromkeys(sources))
+    return [[node for node in ordered if number in homes[node]] for number in range(len(kernels))]
+
+
 class _Phase:
     """The findings for one graph."""
 
@@ -54,8 +72,8 @@ class _Phase:
         for call, plan in plan_calls(fused.graph, device).items():
             sources = call.meta["sources"]
             if not isinstance(plan, Exception):
-                for found in plan:
-                    self._add_kernel(found, [sources[index] for index in found["statements"]])
+                for found, nodes in zip(plan, _share_out(sources, plan)):
+                    self._add_kernel(found, nodes)
             elif isinstance(plan, native.Unsupported):
                 for node in filter(_does_work, sources):
                     self._leave(node, str(plan))
@@ -63,6 +81,8 @@ class _Phase:
                 raise plan
 
     def _leave(self, node: Node, reason: str) -> None:
+        if _LIBRARY_CALL.fullmatch(_name(node.target)):
+            reason = "PyTorch's libraries run matrix products, convolutions and attention"
         if _does_work(node):
             self.unfused.append(Unfused(_name(node.target), reason, self.phase, _user_line(node)))
             self.kernel_of[node] = None

@@ -188,6 +188,8 @@ class _Builder:
         is_fresh = in_table(node.target) and not is_view(node) and not is_write
         if is_fresh and not all(map(is_dense, results)) and _strides_are_seen(node):
             reason = reason or "its result has gaps in memory"
+        if "empty" in name and not any(in_table(reader.target) for reader in readers(node)):
+            reason = reason or "it only allocates"
         try:
             operands = [self._operand(item) for item in node.args]
             keywords = [(key, self._operand(item)) for key, item in node.kwargs.items()]
