@@ -77,7 +77,9 @@ class RowPlanner {
     const int64_t bytes = vectors_ * vectorBytes_ * nested_;
     const int64_t inRegisters = tune("ROW_REGBYTES", device_.registersPerMultiprocessor / 2);
     const int64_t inShared = tune("ROW_SHBYTES", device_.sharedBytesPerMultiprocessor * 5 / 16);
-    const auto blocks = [&](int64_t each) { return powerOfTwoAtLeast(ceilDiv(bytes, each)); };
+    const auto blocks = [&](int64_t each) {
+      return nested_ > 1 ? ceilDiv(bytes, each) : powerOfTwoAtLeast(ceilDiv(bytes, each));
+    };
     const int64_t portable =
         std::min<int64_t>(device_.blocksPerCluster, tune("ROW_PORTABLE", kPortableCluster));
 
@@ -90,7 +92,14 @@ class RowPlanner {
 
   bool holdIn(Memory memory, int64_t cluster) {
     RowShape& shape = shape_;
-    if (nested_ > 1 && cluster > powerOfTwoAtLeast(nested_)) return false;
+    if (nested_ > 1) {
+      if (cluster > nested_) return false;
+      // Each block takes an equal number of the nested axes' steps, if that can be had.
+      for (int64_t even = std::min<int64_t>(2 * cluster, device_.blocksPerCluster), least = cluster;
+           even >= least; --even) {
+        if (nested_ % even == 0) cluster = even;
+      }
+    }
     shape.cluster = cluster;
     shape.clusterIsNested = nested_ > 1;
     shape.heldIn = memory;
@@ -100,14 +109,15 @@ class RowPlanner {
     const int64_t wide = std::min<int64_t>(tune("ROW_WIDE", kWideThreads), device_.threadsPerBlock);
     Cover cover{.vectors = vectors, .mostThreads = device_.threadsPerBlock};
     if (memory == Memory::Shared) {
-      cover.wanted = ceilDiv(vectors, wide);
+      // Weights come from the L2 cache as they are needed, and more threads hide that wait.
+      const bool weighted = std::ranges::any_of(traffic_.accesses(), [&](const Access& access) {
+        return access.axes != flat_.allAxes() && (access.axes & only(count(flat_.axes) - 1)) != 0;
+      });
+      cover.wanted = ceilDiv(vectors, weighted ? 2 * wide : wide);
       cover.mostUnroll = cover.wanted * 2;
     } else {
-      // A shifted row's weights are loaded one by one, and each takes a register.
-      const int64_t usual =
-          std::max<int64_t>(tune("ROW_REGS", kHeldRegisters / (shape.align ? 4 : 2)) /
-                                std::max<int64_t>(registers, 1),
-                            1);
+      const int64_t usual = std::max<int64_t>(
+          tune("ROW_REGS", kHeldRegisters / 2) / std::max<int64_t>(registers, 1), 1);
       cover.mostUnroll = std::max<int64_t>(
           tune("ROW_MOSTREGS", kHeldRegisters + 8) / std::max<int64_t>(registers, 1), 1);
       cover.wanted = starves(cluster * vectors / usual)
@@ -117,9 +127,7 @@ class RowPlanner {
     if (!coverRow(cover, shape)) return false;
     if (nested_ > 1) {
       const int64_t each = ceilDiv(nested_, cluster);
-      shape.threadsY =
-          std::min(powerOfTwoAtLeast(each), std::max<int64_t>(2 * wide / shape.threadsX, 1));
-      shape.threadsY = std::min(shape.threadsY, device_.threadsPerBlock / shape.threadsX);
+      shape.threadsY = ceilDiv(each, ceilDiv(each, std::max<int64_t>(wide / shape.threadsX, 1)));
       if (nestedSteps() > kMostNestedSteps) return false;
     }
     const int64_t each = shape.unroll * nestedSteps();
@@ -152,7 +160,7 @@ class RowPlanner {
     const int64_t wide =
         std::min<int64_t>(tune("ST_THREADS", kWideThreads), device_.threadsPerBlock);
     shape.threadsX = std::min(
-        powerOfTwoAtLeast(std::max(ceilDiv(vectors_, wanted), std::min<int64_t>(vectors_, 8))),
+        powerOfTwoAtLeast(std::max(ceilDiv(vectors_, wanted), fewestThreads(vectors_, shape))),
         wide);
     const auto stepsLeft = [&] {
       return ceilDiv(vectors_, shape.threadsX * shape.cluster * wanted);
@@ -168,8 +176,7 @@ class RowPlanner {
       // The more threads share a row, the fewer rows are under way, and the more of a row is still
       // in the cache when the next pass comes.
       while (shape.threadsX < device_.threadsPerBlock && stepsLeft() > 1) shape.threadsX *= 2;
-      const int64_t most =
-          std::min<int64_t>(device_.blocksPerCluster, tune("ST_CLUSTER", kPortableCluster));
+      const int64_t most = device_.blocksPerCluster;
       while (shape.cluster < most && nested_ == 1 && stepsLeft() > 2) shape.cluster *= 2;
     }
     if (nested_ > 1) {

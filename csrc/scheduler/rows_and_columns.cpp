@@ -68,8 +68,11 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   FUSER_REFUSE_UNLESS(found, "a row's column sums would not fit on the chip");
 
   const int64_t rows = flat.estimate(reductions.across);
+  // Large blocks leave few partial sums. Small ones adapt better if the estimate of registers is
+  // off, as it is for scalar loads.
   const int64_t together =
-      std::min<int64_t>(tune("IO_BLOCK", kBlockThreads), device.threadsPerBlock) / shape.threadsX;
+      std::min<int64_t>(kBlockThreads / (shape.vector == 1 ? 2 : 1), device.threadsPerBlock) /
+      shape.threadsX;
   shape.threadsY =
       shape.cluster > 1 ? 1 : std::clamp<int64_t>(together, 1, powerOfTwoAtLeast(rows));
   const int64_t threads = roundUp(shape.threadsX * shape.threadsY, kWarpSize);
@@ -82,15 +85,16 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   // A cluster must lie in one group of multiprocessors, and a few are left over in each.
   const int64_t usable = shape.cluster > 2 ? device.multiprocessors * tune("IO_USABLE", 90) / 100
                                            : device.multiprocessors;
-  const int64_t resident = std::max<int64_t>(usable * blocks / shape.cluster, 1);
+  const int64_t batches = flat.estimate(reductions.kept(flat) & ~reductions.across);
+  const int64_t resident = std::max<int64_t>(usable * blocks / shape.cluster / batches, 1);
   const int64_t steps = ceilDiv(rows, shape.threadsY);
   shape.parts = steps <= 4 ? 1
                 : flat.volume(reductions.across).isConstant()
                     ? ceilDiv(steps, ceilDiv(steps, resident))
                     : std::min(resident, roundUp(steps, 64));
 
-  const int64_t inFlight = shape.parts * shape.cluster * threads * shape.unroll * shape.vector *
-                           std::max(heldBytes(flat, shape), 1);
+  const int64_t inFlight = batches * shape.parts * shape.cluster * threads * shape.unroll *
+                           shape.vector * std::max(heldBytes(flat, shape), 1);
   const double partials =
       2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.across);
   const double cost =

@@ -53,7 +53,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
     role = others;
   }
   if (reductions.across == 0) return;
-  FUSER_REFUSE_UNLESS(reductions.nested == 0 && reductions.across == reductions.kept(flat), kMixed);
+  FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
   FUSER_REFUSE_UNLESS((spread & reductions.across) == 0,
                       "every block would wait for the column sums");
 }

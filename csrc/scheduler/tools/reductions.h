@@ -11,14 +11,15 @@ namespace fuser {
 struct Reductions {
   AxisSet main = 0;    // reduced first; 0 if nothing is reduced
   AxisSet nested = 0;  // reduced after those, within the same row: group norm's channels
-  AxisSet across = 0;  // all the others, where column sums ride along with row reductions
+  AxisSet across = 0;  // the rows that column sums run over, where those ride along
   // A result is spread back over axes that it reduced, so the data is needed more than once.
   bool spreadsBack = false;
 
   // A pass is one sweep over the main axes. A reduction's result is known only in the next.
   int passes = 1;
   std::vector<uint64_t> usedIn;  // for each value that varies along them, the passes that need it
-  // The bytes for each element that must live from one pass to a later one, if nothing is recomputed.
+  // The bytes for each element that must live from one pass to a later one, if nothing is
+  // recomputed.
   int carriedBytes = 0;
 
   AxisSet kept(const FlatFusion& flat) const { return flat.allAxes() & ~main & ~nested; }

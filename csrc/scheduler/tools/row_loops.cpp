@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "scheduler/tune.h"
 #include "support/containers.h"
 
 namespace fuser {
@@ -36,7 +35,9 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
 
   Canvas canvas(flat, shape.scheduler, shape.parts);
   Reference loops = canvas.reference();
-  Id* rows = loops.merge(roles.kept(flat));
+  const bool persists = roles.across != 0;
+  Id* batch = persists ? loops.merge(roles.kept(flat) & ~roles.across) : nullptr;
+  Id* rows = loops.merge(persists ? roles.across : roles.kept(flat));
   Id* columns = loops.merge(roles.main);
   if (shape.align && rows != nullptr && columns != nullptr) {
     const Domain aligned = loops.derive(*shape.align, {rows, columns});
@@ -44,7 +45,6 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
     columns = aligned[1];
   }
   const bool nests = roles.nested != 0;
-  const bool persists = roles.across != 0;
   const auto [rowBlocks, rowThread] = loops.split(rows, nests ? 1 : shape.threadsY);
   const auto [rowStep, block] =
       persists ? loops.split(rowBlocks, shape.parts) : std::pair<Id*, Id*>{nullptr, rowBlocks};
@@ -57,17 +57,20 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   const auto [turns, team] = loops.split(
       vectors, ranks * shape.threadsX, shape.streams ? std::nullopt : std::optional(shape.unroll));
   const auto [rank, thread] = loops.split(team, shape.threadsX);
-  const auto [steps, unroll] =
+  auto [steps, unroll] =
       shape.streams ? loops.split(turns, shape.unroll) : std::pair<Id*, Id*>{nullptr, turns};
   auto [step, part] = loops.split(steps, persists ? 1 : shape.parts);
-  // Only the first and the last step of a shifted row need a test for each element.
-  Id* unswitch = nullptr;
-  if (shape.align && step != nullptr) {
-    const Domain parts = loops.derive({.kind = TransformKind::Split, .factor = 1}, {step});
-    step = parts[0];
-    unswitch = parts[1];
+  // Only the ends of a shifted row need a test for each element. One test is made for each step,
+  // or for each vector of a row that is held.
+  Id* wholeStep = nullptr;
+  Id* wholeVector = nullptr;
+  if (Id*& tested = shape.streams ? step : unroll; shape.align && tested != nullptr) {
+    const Domain parts = loops.derive({.kind = TransformKind::Split, .factor = 1}, {tested});
+    tested = parts[0];
+    (shape.streams ? wholeStep : wholeVector) = parts[1];
   }
-  loops.order({{block, Parallel::BlockX},
+  loops.order({{batch, Parallel::BlockX},
+               {block, persists ? Parallel::BlockY : Parallel::BlockX},
                {rowThread, Parallel::ThreadY},
                {rowStep},
                {nestedRank, Parallel::Cluster},
@@ -77,8 +80,9 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
                {rank, Parallel::Cluster},
                {thread, Parallel::ThreadX},
                {step},
-               {unswitch, Parallel::Unswitch},
+               {wholeStep, Parallel::Unswitch},
                {unroll},
+               {wholeVector, Parallel::Unswitch},
                {lane}});
 
   std::vector<Tensor*> early = shape.streams ? canvas.loads() : std::vector<Tensor*>{};
@@ -133,12 +137,17 @@ int heldBytes(const FlatFusion& flat, const RowShape& shape) {
   return bytes;
 }
 
+int64_t fewestThreads(int64_t vectors, const RowShape& shape) {
+  // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
+  if (shape.vector == 1 && vectors <= 6) return 1;
+  return std::min<int64_t>(vectors, shape.vector == 1 ? 16 : 8);
+}
+
 bool coverRow(const Cover& cover, RowShape& shape) {
   double best = INFINITY;
   for (int64_t unroll = 1; unroll <= cover.mostUnroll; ++unroll) {
-    // Fewer than eight threads would not fill a cache line.
-    const int64_t threads = teamSize(std::max(ceilDiv(cover.vectors, unroll),
-                                              std::min<int64_t>(cover.vectors, tune("MINT", 8))));
+    const int64_t threads =
+        teamSize(std::max(ceilDiv(cover.vectors, unroll), fewestThreads(cover.vectors, shape)));
     if (threads > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll) continue;
     const double idle = static_cast<double>(threads * unroll) / static_cast<double>(cover.vectors);
     const double score =

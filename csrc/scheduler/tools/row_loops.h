@@ -1,6 +1,6 @@
 // The loops of a kernel that reduces along rows, for both schedulers that make one.
 //
-//   [rows: blocks, threads y, serial] [nested: cluster, threads y, serial]
+//   [batches: blocks] [rows: blocks, threads y, serial] [nested: cluster, threads y, serial]
 //   [columns: parts, cluster, threads x, steps, unroll, vector]
 //
 // Most of these are absent from any one kernel.
@@ -39,6 +39,9 @@ int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const
                      RowShape& shape);
 // The bytes that the held loads have for each element.
 int heldBytes(const FlatFusion& flat, const RowShape& shape);
+
+// With fewer threads for a row, a warp's accesses would not fill their sectors.
+int64_t fewestThreads(int64_t vectors, const RowShape& shape);
 
 // Sets threadsX and unroll to cover `vectors` with few idle threads, and with unroll near `wanted`.
 // Returns false if the limits do not allow that.
