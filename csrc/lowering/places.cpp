@@ -238,8 +238,15 @@ std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) 
     assignment.operands = {operand(0, element)};
   } else {
     for (int i = 0; i < plain; ++i) {
-      const Element element = elementOf(i);
+      Element element = elementOf(i);
       if (element.exists == 0) continue;
+      // Block k's share of a reduction is laid out as row k is, the first that it took.
+      for (int axis = count(element.indices) - 1; op.kind == OpKind::Partials && axis >= 0;
+           --axis) {
+        if (!tensor.operands[0]->logical[axis]->isReduction()) continue;
+        element.indices[axis] = position.logical.back();
+        break;
+      }
       assignment.operands.push_back(operand(i, element));
       if (op.kind == OpKind::Pad || op.kind == OpKind::Cat)
         assignment.formulas.push_back(element.exists);

@@ -26,11 +26,7 @@ struct ColumnShape {
 
 ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
   const Reductions reductions = analyzeReductions(whole);
-  std::vector<int> held;
-  for (int i = 0; !shape.streams && i < count(whole.values); ++i) {
-    if (whole.values[i].op.kind == OpKind::Read && whole.values[i].axes == whole.allAxes())
-      held.push_back(i);
-  }
+  std::vector<int> held = shape.streams ? std::vector<int>{} : fullLoads(whole);
   const FlatFusion flat = recomputeEachPass(whole, reductions, held, Memory::Local);
   Canvas canvas(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction",
                 shape.parts);
@@ -66,15 +62,12 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
   const Traffic traffic(flat);
   const AxisSet kept = reductions.kept(flat);
   ColumnShape shape{.vector = traffic.vectorElements(kept)};
-  int64_t loadBytes = 0;
   int64_t stateBytes = 0;
   for (const FlatValue& value : flat.values) {
-    if (value.op.kind == OpKind::Read && value.axes == flat.allAxes())
-      loadBytes += byteSize(value.type);
     if (value.reduced != 0) stateBytes += byteSize(value.type);
   }
   while (shape.vector > 1 && shape.vector * stateBytes > kHeldBytes) shape.vector /= 2;
-  const int64_t vectorBytes = std::max<int64_t>(loadBytes, 1) * shape.vector;
+  const int64_t vectorBytes = fullLoadBytes(flat) * shape.vector;
   const int64_t vectors = ceilDiv(flat.estimate(kept), shape.vector);
   const int64_t rows = flat.estimate(reductions.main);
   const int64_t threads = std::min<int64_t>(tune("COL_THREADS", kThreads), device.threadsPerBlock);

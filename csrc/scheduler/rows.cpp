@@ -24,7 +24,7 @@ class RowPlanner {
   RowPlanner(const FlatFusion& flat, const Reductions& reductions, const Device& device)
       : flat_(flat), reductions_(reductions), device_(device), traffic_(flat) {
     vectors_ = describeRows(flat, reductions, traffic_, shape_);
-    vectorBytes_ = int64_t{std::max(heldBytes(flat, shape_), 1)} * shape_.vector;
+    vectorBytes_ = fullLoadBytes(flat) * shape_.vector;
     rows_ = flat.estimate(reductions.kept(flat));
     const Expr nested = flat.volume(reductions.nested);
     FUSER_REFUSE_UNLESS(nested.isConstant(), "a nested reduction's extent is not constant");
@@ -104,7 +104,7 @@ class RowPlanner {
     shape.clusterIsNested = nested_ > 1;
     shape.heldIn = memory;
     // Each load takes a whole register, however narrow.
-    const int64_t registers = std::max<int64_t>(vectorBytes_ / 4, count(shape.held));
+    const int64_t registers = std::max<int64_t>(vectorBytes_ / 4, count(fullLoads(flat_)));
     const int64_t vectors = shape.clusterIsNested ? vectors_ : ceilDiv(vectors_, cluster);
     const int64_t wide = std::min<int64_t>(tune("ROW_WIDE", kWideThreads), device_.threadsPerBlock);
     Cover cover{.vectors = vectors, .mostThreads = device_.threadsPerBlock};
@@ -151,7 +151,6 @@ class RowPlanner {
   void stream(bool maySplit) {
     RowShape& shape = shape_;
     shape.streams = shape.recomputes = true;
-    shape.held.clear();
     shape.heldIn = Memory::Local;
     shape.cluster = shape.threadsY = 1;
     shape.clusterIsNested = nested_ > 1;

@@ -22,7 +22,10 @@ int64_t registersPerVector(const FlatFusion& flat, const Reductions& reductions,
   for (const FlatValue& value : flat.values) {
     const bool kept = value.reduced == reductions.across ||
                       (value.op.kind == OpKind::Read && (value.axes & reductions.main) != 0);
-    if (kept) registers += ceilDiv(int64_t{byteSize(value.type)} * shape.vector, 4);
+    // The weights of a shifted row come one by one, each to a register of its own.
+    const int bytes =
+        std::max(byteSize(value.type), shape.align && value.axes != flat.allAxes() ? 4 : 1);
+    if (kept) registers += ceilDiv(int64_t{bytes} * shape.vector, 4);
   }
   return registers;
 }
@@ -93,8 +96,11 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
                     ? ceilDiv(steps, ceilDiv(steps, resident))
                     : std::min(resident, roundUp(steps, 64));
 
+  if (shape.align)
+    shape.parts = std::max<int64_t>(std::min(resident, steps) / shape.vector, 1) * shape.vector;
+
   const int64_t inFlight = batches * shape.parts * shape.cluster * threads * shape.unroll *
-                           shape.vector * std::max(heldBytes(flat, shape), 1);
+                           shape.vector * fullLoadBytes(flat);
   const double partials =
       2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.across);
   const double cost =

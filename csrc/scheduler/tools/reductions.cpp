@@ -123,6 +123,21 @@ Reductions analyzeReductions(const FlatFusion& flat) {
   return reductions;
 }
 
+std::vector<int> fullLoads(const FlatFusion& flat) {
+  std::vector<int> loads;
+  for (int i = 0; i < count(flat.values); ++i) {
+    if (flat.values[i].op.kind == OpKind::Read && flat.values[i].axes == flat.allAxes())
+      loads.push_back(i);
+  }
+  return loads;
+}
+
+int64_t fullLoadBytes(const FlatFusion& flat) {
+  int64_t bytes = 0;
+  for (const int load : fullLoads(flat)) bytes += byteSize(flat.values[load].type);
+  return std::max<int64_t>(bytes, 1);
+}
+
 FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reductions,
                              std::vector<int>& held, Memory heldIn) {
   const std::vector<int> pass = earliestPasses(flat);

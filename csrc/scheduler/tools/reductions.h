@@ -28,6 +28,10 @@ struct Reductions {
 // Throws a Refusal for reductions that fit none of those roles.
 Reductions analyzeReductions(const FlatFusion& flat);
 
+// The loads that have every axis, and their bytes for each element: at least 1.
+std::vector<int> fullLoads(const FlatFusion& flat);
+int64_t fullLoadBytes(const FlatFusion& flat);
+
 // The same fusion, in which each pass computes its own copy of what it needs. Only the loads in
 // `held` are shared, through a Copy in each pass if `heldIn` is shared memory. On return `held`
 // has their new numbers.

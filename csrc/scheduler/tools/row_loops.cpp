@@ -7,6 +7,14 @@
 namespace fuser {
 namespace {
 
+// Whether there are rows enough for a block to take only those of one alignment.
+bool sumsWholeColumns(const FlatFusion& flat, const Reductions& reductions) {
+  return reductions.across == reductions.kept(flat) && flat.estimate(reductions.across) >= 64 &&
+         std::ranges::all_of(flat.values, [&](const FlatValue& value) {
+           return value.reduced != reductions.across || value.axes == reductions.main;
+         });
+}
+
 // Threads that reduce together are fastest as part of a warp, or as whole warps.
 int64_t teamSize(int64_t threads) {
   return threads <= kWarpSize ? powerOfTwoAtLeast(threads) : roundUp(threads, kWarpSize);
@@ -23,67 +31,101 @@ void holdInShared(Tensor& load, int threadPosition) {
   load.setAllocationDomain(allocation);
 }
 
-ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
-                              const RowShape& shape) {
-  // Splitting off a second kernel has renumbered the values.
-  const Reductions reductions = analyzeReductions(whole);
-  RowShape renumbered;
-  describeRows(whole, reductions, Traffic(whole), renumbered);
-  std::vector<int> held = shape.held.empty() ? shape.held : renumbered.held;
-  const FlatFusion flat =
-      shape.recomputes ? recomputeEachPass(whole, reductions, held, shape.heldIn) : whole;
+// The loops along a row, from the outermost.
+struct ColumnLoops {
+  Id* part = nullptr;
+  Id* rank = nullptr;
+  Id* thread = nullptr;
+  Id* step = nullptr;
+  Id* wholeStep = nullptr;
+  Id* unroll = nullptr;
+  Id* wholeVector = nullptr;
+  Id* lane = nullptr;
 
-  Canvas canvas(flat, shape.scheduler, shape.parts);
-  Reference loops = canvas.reference();
-  const bool persists = roles.across != 0;
-  Id* batch = persists ? loops.merge(roles.kept(flat) & ~roles.across) : nullptr;
-  Id* rows = loops.merge(persists ? roles.across : roles.kept(flat));
+  std::vector<Reference::Axis> after(std::vector<Reference::Axis> outer) const {
+    outer.insert(outer.end(), {{part, Parallel::BlockY},
+                               {rank, Parallel::Cluster},
+                               {thread, Parallel::ThreadX},
+                               {step},
+                               {wholeStep, Parallel::Unswitch},
+                               {unroll},
+                               {wholeVector, Parallel::Unswitch},
+                               {lane}});
+    return outer;
+  }
+};
+
+// Aligning the columns also replaces `rows`.
+ColumnLoops splitColumns(Reference& loops, Id*& rows, const Reductions& roles,
+                         const RowShape& shape) {
   Id* columns = loops.merge(roles.main);
   if (shape.align && rows != nullptr && columns != nullptr) {
     const Domain aligned = loops.derive(*shape.align, {rows, columns});
     rows = aligned[0];
     columns = aligned[1];
   }
-  const bool nests = roles.nested != 0;
-  const auto [rowBlocks, rowThread] = loops.split(rows, nests ? 1 : shape.threadsY);
-  const auto [rowStep, block] =
-      persists ? loops.split(rowBlocks, shape.parts) : std::pair<Id*, Id*>{nullptr, rowBlocks};
+  ColumnLoops result;
+  Id* team = nullptr;
+  const int64_t ranks = shape.clusterIsNested ? 1 : shape.cluster;
+  std::tie(columns, result.lane) = loops.split(columns, shape.vector);
+  std::tie(result.unroll, team) = loops.split(
+      columns, ranks * shape.threadsX, shape.streams ? std::nullopt : std::optional(shape.unroll));
+  std::tie(result.rank, result.thread) = loops.split(team, shape.threadsX);
+  if (shape.streams) {
+    std::tie(result.step, result.unroll) = loops.split(result.unroll, shape.unroll);
+    std::tie(result.step, result.part) = loops.split(result.step, shape.parts);
+  }
+  // Only the ends of a shifted row need a test for each element. One test is made for each step,
+  // or for each vector of a row that is held.
+  if (Id*& tested = shape.streams ? result.step : result.unroll; shape.align && tested != nullptr) {
+    const Domain parts = loops.derive({.kind = TransformKind::Split, .factor = 1}, {tested});
+    tested = parts[0];
+    (shape.streams ? result.wholeStep : result.wholeVector) = parts[1];
+  }
+  return result;
+}
+
+// A block's rows are a multiple of the vector apart, so they are all shifted as its first is. Its
+// column sums are stored with that shift.
+void placeShiftedPartials(Tensor& store, const Reductions& roles, const RowShape& shape) {
+  Reference own(store);
+  Id* block = store.logical.back();
+  const ColumnLoops columns = splitColumns(own, block, roles, shape);
+  own.order(columns.after({{block, Parallel::BlockY}}));
+}
+
+ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
+                              const RowShape& shape) {
+  std::vector<int> held = shape.streams ? std::vector<int>{} : fullLoads(whole);
+  const FlatFusion flat =
+      shape.recomputes ? recomputeEachPass(whole, analyzeReductions(whole), held, shape.heldIn)
+                       : whole;
+
+  Canvas canvas(flat, shape.scheduler, shape.parts);
+  Reference loops = canvas.reference();
+  const bool persists = roles.across != 0;
+  Id* batch = persists ? loops.merge(roles.kept(flat) & ~roles.across) : nullptr;
+  Id* block = loops.merge(persists ? roles.across : roles.kept(flat));
+  const ColumnLoops columns = splitColumns(loops, block, roles, shape);
+  Id* rowThread = nullptr;
+  Id* rowStep = nullptr;
+  if (persists && shape.align) {
+    std::tie(rowStep, block) = loops.split(block, shape.parts);
+    std::tie(rowStep, rowThread) = loops.split(rowStep, shape.threadsY);
+  } else if (roles.nested == 0) {
+    std::tie(block, rowThread) = loops.split(block, shape.threadsY);
+    if (persists) std::tie(rowStep, block) = loops.split(block, shape.parts);
+  }
   const auto [nestedRest, nestedThread] = loops.split(loops.merge(roles.nested), shape.threadsY);
   const auto [nestedStep, nestedRank] =
       loops.split(nestedRest, shape.clusterIsNested ? shape.cluster : 1);
-
-  const int64_t ranks = shape.clusterIsNested ? 1 : shape.cluster;
-  const auto [vectors, lane] = loops.split(columns, shape.vector);
-  const auto [turns, team] = loops.split(
-      vectors, ranks * shape.threadsX, shape.streams ? std::nullopt : std::optional(shape.unroll));
-  const auto [rank, thread] = loops.split(team, shape.threadsX);
-  auto [steps, unroll] =
-      shape.streams ? loops.split(turns, shape.unroll) : std::pair<Id*, Id*>{nullptr, turns};
-  auto [step, part] = loops.split(steps, persists ? 1 : shape.parts);
-  // Only the ends of a shifted row need a test for each element. One test is made for each step,
-  // or for each vector of a row that is held.
-  Id* wholeStep = nullptr;
-  Id* wholeVector = nullptr;
-  if (Id*& tested = shape.streams ? step : unroll; shape.align && tested != nullptr) {
-    const Domain parts = loops.derive({.kind = TransformKind::Split, .factor = 1}, {tested});
-    tested = parts[0];
-    (shape.streams ? wholeStep : wholeVector) = parts[1];
-  }
-  loops.order({{batch, Parallel::BlockX},
-               {block, persists ? Parallel::BlockY : Parallel::BlockX},
-               {rowThread, Parallel::ThreadY},
-               {rowStep},
-               {nestedRank, Parallel::Cluster},
-               {nestedThread, Parallel::ThreadY},
-               {nestedStep},
-               {part, Parallel::BlockY},
-               {rank, Parallel::Cluster},
-               {thread, Parallel::ThreadX},
-               {step},
-               {wholeStep, Parallel::Unswitch},
-               {unroll},
-               {wholeVector, Parallel::Unswitch},
-               {lane}});
+  loops.order(columns.after({{batch, Parallel::BlockX},
+                             {block, persists ? Parallel::BlockY : Parallel::BlockX},
+                             {rowThread, Parallel::ThreadY},
+                             {rowStep},
+                             {nestedRank, Parallel::Cluster},
+                             {nestedThread, Parallel::ThreadY},
+                             {nestedStep}}));
 
   std::vector<Tensor*> early = shape.streams ? canvas.loads() : std::vector<Tensor*>{};
   for (const int value : held) {
@@ -91,27 +133,32 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
     load->memory = shape.heldIn;
     load->staysPacked = shape.recomputes;
     load->prefetches = shape.prefetches;
+    // All that is held is asked for at the start, not after a barrier.
+    canvas.keepOutside(*load, loops,
+                       {nestedRank, nestedThread, nestedStep, columns.rank, columns.thread});
     early.push_back(load);
   }
   loops.applyTo(canvas.tensors());
-  placePartials(canvas, loops, persists ? block : part);
-  loops.mark(early, unroll, Parallel::Unroll);
+  loops.mark(early, columns.unroll, Parallel::Unroll);
   if (!shape.streams) loops.mark(early, nestedStep, Parallel::Unroll);
-  loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
+  loops.mark(canvas.accesses(), columns.lane, Parallel::Vectorize);
   // These divide or rescale once for a whole vector.
-  loops.mark(canvas.tensors([&](const Tensor& tensor) {
+  const auto takesVectors = [](const Tensor& tensor) {
     return tensor.op.kind == OpKind::Reduce && tensor.operands[0]->type.tuple == Tuple::None &&
            (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
-           lane != nullptr && tensor.loop.back()->isReduction();
-  }),
-             lane, Parallel::Vectorize);
+           !tensor.loop.empty() && tensor.loop.back()->isReduction();
+  };
+  loops.mark(canvas.tensors(takesVectors), columns.lane, Parallel::Vectorize);
   for (Tensor* load : early) {
-    if (load->memory == Memory::Shared) holdInShared(*load, loops.position(thread));
+    if (load->memory == Memory::Shared) holdInShared(*load, loops.position(columns.thread));
   }
-  // All that is held is asked for at the start, not after a barrier.
-  for (const int value : held)
-    canvas.keepOutside(*canvas.value(value), loops,
-                       {nestedRank, nestedThread, nestedStep, rank, thread});
+  if (persists && shape.align) {
+    for (Tensor* store : canvas.stores()) {
+      if (store->op.kind == OpKind::Partials) placeShiftedPartials(*store, roles, shape);
+    }
+  } else {
+    placePartials(canvas, loops, persists ? block : columns.part);
+  }
   return canvas.finish(shape.minimumBlocks);
 }
 
@@ -120,21 +167,12 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
                      RowShape& shape) {
   shape.vector = traffic.vectorElements(reductions.main);
-  const bool plainRows =
-      reductions.main == only(count(flat.axes) - 1) && (reductions.across | reductions.nested) == 0;
+  const bool plainRows = reductions.main == only(count(flat.axes) - 1) && reductions.nested == 0 &&
+                         (reductions.across == 0 || sumsWholeColumns(flat, reductions));
   if (plainRows && shape.vector < traffic.fullVector()) shape.align = traffic.rowAlignment();
   if (shape.align) shape.vector = traffic.fullVector();
-  for (const Access& access : traffic.accesses()) {
-    if (!access.isStore && access.axes == flat.allAxes()) shape.held.push_back(access.value);
-  }
   const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
   return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
-}
-
-int heldBytes(const FlatFusion& flat, const RowShape& shape) {
-  int bytes = 0;
-  for (const int value : shape.held) bytes += byteSize(flat.values[value].type);
-  return bytes;
 }
 
 int64_t fewestThreads(int64_t vectors, const RowShape& shape) {

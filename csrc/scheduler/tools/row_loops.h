@@ -27,18 +27,15 @@ struct RowShape {
   // Blocks that leave partial results: along a row, or if there are column sums, across the rows.
   int64_t parts = 1;
 
-  std::vector<int> held;  // loads that stay on the chip for all passes
-  Memory heldIn = Memory::Local;
-  bool recomputes = false;  // each pass starts again from those
+  Memory heldIn = Memory::Local;  // the full-size loads, unless the row streams
+  bool recomputes = false;        // each pass starts again from those
   bool prefetches = false;
   int minimumBlocks = 0;
 };
 
-// The vector width, the alignment and the held loads. Returns the vectors in a row.
+// Sets the vector width and the alignment. Returns the vectors in a row.
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
                      RowShape& shape);
-// The bytes that the held loads have for each element.
-int heldBytes(const FlatFusion& flat, const RowShape& shape);
 
 // With fewer threads for a row, a warp's accesses would not fill their sectors.
 int64_t fewestThreads(int64_t vectors, const RowShape& shape);
