@@ -104,6 +104,15 @@ def test_ops_that_no_opinfo_reaches(op, device):
     assert check(Call(op, rare_calls(device)[op], keywords))
 
 
+def test_a_factor_read_beside_and_after_a_reduction(device):
+    """The inverse deviation scales the full-size gradient, and also the sum for the weight's."""
+    gradient, x = (torch.randn(3, 2, 3, 4, device=device) for _ in range(2))
+    weight, mean, variance = (torch.rand(2, device=device) for _ in range(3))
+    unused = torch.empty(0, device=device)
+    arguments = (gradient, x, weight, mean, variance, unused, unused, False, 0.5, [True] * 3)
+    assert check(Call(aten.native_batch_norm_backward.default, arguments, {}), dynamic=True)
+
+
 def test_fused_rms_norm_and_its_backward(device):
     """Eager has these two only on a GPU."""
     program = """fuser 1

@@ -143,24 +143,18 @@ def test_the_largest_call_of_each_new_op(position):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["plain", "strided", "reference"])
-@pytest.mark.parametrize(
-    "op, dtype",
-    [
-        pytest.param(op, dtype, id=f"{op.full_name}-{dtype}".replace("torch.", ""))
-        for op in OPS
-        for dtype in DTYPES
-        if dtype in op.supported_dtypes(DEVICE)
-    ],
-)
-def test_every_sample(op, dtype, kind):
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+def test_every_sample(op):
+    dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes(DEVICE)]
     seen = set()
-    for sample in samples_of(op, dtype, kind):
-        for call in calls_of(op, sample):
-            key = (str(call), id(sample) if kind == "reference" else None)
-            if key not in seen:
-                seen.add(key)
-                verify(call, dynamic=kind == "strided")
+    for dtype, kind in itertools.product(dtypes, ["plain", "strided", "reference"]):
+        for position, sample in enumerate(samples_of(op, dtype, kind)):
+            for call in calls_of(op, sample):
+                # Reference samples differ in their values alone.
+                key = (str(call), position if kind == "reference" else None)
+                if key not in seen:
+                    seen.add(key)
+                    verify(call, dynamic=kind == "strided")
 
 
 @pytest.mark.parametrize(

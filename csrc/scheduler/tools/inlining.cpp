@@ -1,5 +1,6 @@
 #include "scheduler/tools/inlining.h"
 
+#include <algorithm>
 #include <numeric>
 #include <unordered_set>
 
@@ -10,6 +11,8 @@
 namespace fuser {
 namespace {
 
+constexpr int64_t kMostHeldSteps = 8;
+
 struct Limit {
   int position = 0;
   const char* reason = "";
@@ -17,6 +20,11 @@ struct Limit {
 
 bool stopsInlining(const Id* id) {
   return id->parallel == Parallel::Unroll || id->parallel == Parallel::Vectorize;
+}
+
+bool isOneValueFrom(const Tensor& tensor, int depth) {
+  return std::all_of(tensor.loop.begin() + depth, tensor.loop.end(),
+                     [](const Id* id) { return id->isBroadcast(); });
 }
 
 Limit pairLimit(const Tensor& producer, const Tensor& consumer, const IdGraph& exact,
@@ -73,6 +81,12 @@ class LoopsAtDepth {
     return true;
   }
 
+  bool areInOne(const std::vector<Tensor*>& tensors) {
+    return std::ranges::all_of(tensors, [&](const Tensor* tensor) {
+      return find(tensor->number) == find(tensors[0]->number);
+    });
+  }
+
   void open(const Tensor& tensor, const Id* axis, const std::vector<Tensor*>& consumers) {
     if (axis != nullptr && !axis->isBroadcast()) axis_[tensor.number] = axis;
     for (const Tensor* consumer : consumers) after_[tensor.number].push_back(consumer->number);
@@ -105,6 +119,45 @@ class LoopsAtDepth {
   std::vector<const Id*> axis_;
 };
 
+// A row's factor that is read both beside and after a reduction ties the two loops together, and
+// then the row's loads cannot serve the reduction and the work beside it in one loop.
+enum class Ties : uint8_t { Any, NotByOneValue };
+
+// Lowers each position to where all the tensor's consumers are in one loop.
+std::vector<int> shareLoops(const Fusion& fusion, const IdGraph& exact, std::vector<int> positions,
+                            Ties ties) {
+  const std::vector<std::vector<Tensor*>> consumers = consumersOf(fusion);
+  const std::vector<Tensor*> tensors = fusion.sorted();
+  const int depths = positions.empty() ? 0 : std::ranges::max(positions);
+  for (int depth = 0; depth < depths; ++depth) {
+    LoopsAtDepth loops(fusion.tensorCount(), exact);
+    for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
+      const Tensor& tensor = **next;
+      const std::vector<Tensor*>& readers = consumers[tensor.number];
+      int& position = positions[tensor.number];
+      const bool mayShare =
+          position > depth &&
+          (ties == Ties::Any || !isOneValueFrom(tensor, depth) || loops.areInOne(readers));
+      if (mayShare && loops.share(tensor, readers)) continue;
+      position = std::min(position, depth);
+      loops.open(tensor, depth < count(tensor.loop) ? tensor.loop[depth] : nullptr, readers);
+    }
+  }
+  return positions;
+}
+
+// Whether some load would have to keep every step of a long serial loop.
+bool holdsAStream(const Fusion& fusion, const std::vector<int>& positions) {
+  return std::ranges::any_of(fusion.sorted(), [&](const Tensor* tensor) {
+    if (tensor->op.kind != OpKind::Read) return false;
+    return std::any_of(tensor->loop.begin() + positions[tensor->number], tensor->loop.end(),
+                       [](const Id* id) {
+                         return id->kind == IdKind::Iteration && id->parallel == Parallel::Serial &&
+                                id->extent.range().high > kMostHeldSteps;
+                       });
+  });
+}
+
 }  // namespace
 
 std::vector<int> furthestInlinePositions(const Fusion& fusion, Invariants invariants,
@@ -113,7 +166,6 @@ std::vector<int> furthestInlinePositions(const Fusion& fusion, Invariants invari
   const std::vector<std::vector<Tensor*>> consumers = consumersOf(fusion);
   const std::vector<Tensor*> tensors = fusion.sorted();
   std::vector<int> positions(fusion.tensorCount());
-  int depths = 0;
   for (const Tensor* tensor : tensors) {
     if (!tensor->hasLoops() || consumers[tensor->number].empty()) continue;
     int& position = positions[tensor->number];
@@ -122,21 +174,13 @@ std::vector<int> furthestInlinePositions(const Fusion& fusion, Invariants invari
       if (position == 0) break;
       position = std::min(position, pairLimit(*tensor, *consumer, exact, invariants).position);
     }
-    depths = std::max(depths, position);
   }
 
-  for (int depth = 0; depth < depths; ++depth) {
-    LoopsAtDepth loops(fusion.tensorCount(), exact);
-    for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
-      const Tensor& tensor = **next;
-      int& position = positions[tensor.number];
-      if (position > depth && loops.share(tensor, consumers[tensor.number])) continue;
-      position = std::min(position, depth);
-      loops.open(tensor, depth < count(tensor.loop) ? tensor.loop[depth] : nullptr,
-                 consumers[tensor.number]);
-    }
+  std::vector<int> shared = shareLoops(fusion, exact, positions, Ties::Any);
+  if (invariants == Invariants::Hoist && holdsAStream(fusion, shared)) {
+    return shareLoops(fusion, exact, positions, Ties::NotByOneValue);
   }
-  return positions;
+  return shared;
 }
 
 void inlineMost(Fusion& fusion, Invariants invariants) {
