@@ -47,6 +47,22 @@ Widening widen(const Statement& assignment, const Expr& lane, const KernelIr& ke
   return copies ? Widening{width, true, true} : Widening{targetWidth, false, true};
 }
 
+// Nobody looks at the elements of a load that are outside its tensor, so it need not leave them
+// out. It is enough that some element is wanted, and that the vector lies within the buffer.
+Expr worthLoadingWhole(const Expr& condition, const Expr& within, const Place& start,
+                       const KernelIr& kernel) {
+  const Expr last = within.range().high;
+  Expr whole =
+      inRange(start.index, kernel.fusion->buffers[start.tensor->layout.buffer].span() - last);
+  for (const Expr& clause : clauses(condition)) {
+    const Expr first = substitute(clause.operands()[0], {within}, {0});
+    const Expr rise = substitute(clause.operands()[0], {within}, {last}) - first;
+    whole = both(whole, rise.isConstant() ? less(first + std::min<int64_t>(rise.constant(), 0), 0)
+                                          : forAll(clause, {within}));
+  }
+  return whole;
+}
+
 }  // namespace
 
 Statement substitute(Statement statement, const Expr& symbol, const Expr& value) {
@@ -91,6 +107,10 @@ std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
 
   Statement choice{.kind = Kind::If, .condition = forAll(condition, {within}), .body = {wide}};
   if (dependsOn(condition, within)) {
+    const Tensor& tensor = *wide.target.tensor;
+    if (tensor.op.kind == OpKind::Read && tensor.op.condition == 1 && widening.source) {
+      choice.condition = worthLoadingWhole(condition, within, wide.operands[0], kernel);
+    }
     choice.otherwise = {{.kind = Kind::For,
                          .index = within,
                          .extent = width,

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "runtime/system.h"
@@ -171,14 +170,6 @@ Cubin compileCubin(const std::string& name, const std::string& source, int archi
   check(api.createProgram(&program, source.c_str(), name.c_str(), 0, nullptr, nullptr));
   const std::unique_ptr<Nvrtc::Program, int (*)(Nvrtc::Program*)> owner(&program,
                                                                         api.destroyProgram);
-  // NVRTC sets itself up during its first compile, and can crash if a second runs beside that one.
-  static std::once_flag first;
-  std::call_once(first, [&] {
-    Nvrtc::Program empty = nullptr;
-    check(api.createProgram(&empty, "__global__ void empty() {}", "empty", 0, nullptr, nullptr));
-    api.compileProgram(empty, count(pointers), pointers.data());
-    api.destroyProgram(&empty);
-  });
   const int result = api.compileProgram(program, count(pointers), pointers.data());
 
   size_t size = 0;

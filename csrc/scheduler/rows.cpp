@@ -116,10 +116,15 @@ class RowPlanner {
       cover.wanted = ceilDiv(vectors, weighted ? 2 * wide : wide);
       cover.mostUnroll = cover.wanted * 2;
     } else {
+      // Each further pass makes a row wait longer, so more and lighter threads take over.
       const int64_t usual = std::max<int64_t>(
-          tune("ROW_REGS", kHeldRegisters / 2) / std::max<int64_t>(registers, 1), 1);
-      cover.mostUnroll = std::max<int64_t>(
-          tune("ROW_MOSTREGS", kHeldRegisters + 8) / std::max<int64_t>(registers, 1), 1);
+          tune("ROW_REGS", kHeldRegisters / (reductions_.passes > 2 && !shape.align ? 4 : 2)) /
+              std::max<int64_t>(registers, 1),
+          1);
+      cover.mostUnroll =
+          std::max<int64_t>(tune("ROW_MOSTREGS", kHeldRegisters + (shape.align ? 0 : 8)) /
+                                std::max<int64_t>(registers, 1),
+                            1);
       cover.wanted = starves(cluster * vectors / usual)
                          ? ceilDiv(vectors, device_.threadsPerBlock / 2)
                          : std::max(usual, ceilDiv(vectors, wide));
@@ -137,8 +142,8 @@ class RowPlanner {
              device_.sharedBytesPerBlock * 3 / 4;
     }
     const int64_t carried = each * shape.vector * reductions_.carriedBytes / 4;
-    shape.recomputes =
-        carried > tune("ROW_CARRIED", kCarriedRegisters) || each * registers >= kHeldRegisters;
+    shape.recomputes = shape.align || carried > tune("ROW_CARRIED", kCarriedRegisters) ||
+                       each * registers >= kHeldRegisters;
     if (each * registers >= kHeldRegisters) {
       const int64_t threads = shape.threadsX * shape.threadsY;
       shape.minimumBlocks = static_cast<int>(tune(
@@ -158,9 +163,9 @@ class RowPlanner {
     const int64_t wanted = std::clamp<int64_t>(tune("ST_BYTES", 64) / vectorBytes_, 1, 8);
     const int64_t wide =
         std::min<int64_t>(tune("ST_THREADS", kWideThreads), device_.threadsPerBlock);
-    shape.threadsX = std::min(
-        powerOfTwoAtLeast(std::max(ceilDiv(vectors_, wanted), fewestThreads(vectors_, shape))),
-        wide);
+    shape.threadsX = std::min(powerOfTwoAtLeast(std::max(ceilDiv(vectors_, wanted),
+                                                         std::min(vectors_, shape.fewestThreads))),
+                              wide);
     const auto stepsLeft = [&] {
       return ceilDiv(vectors_, shape.threadsX * shape.cluster * wanted);
     };

@@ -12,7 +12,7 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kOtherRegisters = 32;
-constexpr int64_t kMostRegisters = 128;
+constexpr int64_t kMostKeptRegisters = 64;  // with more, the compiler's own needs pass 128
 constexpr int64_t kBlockThreads = 512;
 
 // What a thread keeps for each vector of columns: sums, a row's loads, and the weights.
@@ -22,10 +22,7 @@ int64_t registersPerVector(const FlatFusion& flat, const Reductions& reductions,
   for (const FlatValue& value : flat.values) {
     const bool kept = value.reduced == reductions.across ||
                       (value.op.kind == OpKind::Read && (value.axes & reductions.main) != 0);
-    // The weights of a shifted row come one by one, each to a register of its own.
-    const int bytes =
-        std::max(byteSize(value.type), shape.align && value.axes != flat.allAxes() ? 4 : 1);
-    if (kept) registers += ceilDiv(int64_t{bytes} * shape.vector, 4);
+    if (kept) registers += ceilDiv(int64_t{byteSize(value.type)} * shape.vector, 4);
   }
   return registers;
 }
@@ -40,8 +37,7 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
                  .prefetches = tune("IO_PREFETCH", 1) != 0};
   const int64_t vectors = describeRows(flat, reductions, traffic, shape);
   const int64_t perVector = registersPerVector(flat, reductions, shape);
-  const int64_t mostUnroll =
-      std::min<int64_t>((kMostRegisters - kOtherRegisters - 8) / perVector, 16);
+  const int64_t mostUnroll = std::min<int64_t>(kMostKeptRegisters / perVector, 16);
   FUSER_REFUSE_UNLESS(mostUnroll > 0, "the column sums would not fit in registers");
 
   // One block for a row is best. In a cluster, two blocks on a multiprocessor let one work while
@@ -60,7 +56,7 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
     }
     return false;
   };
-  bool found = tune("IO_CLUSTER", 1) == 1 && fits(1, 1);
+  bool found = fits(1, 2) || fits(1, 1);
   for (const int64_t blocks : {2, 1}) {
     for (int64_t cluster = 2; !found && cluster <= std::min(device.blocksPerCluster, 8);
          cluster *= 2) {

@@ -252,6 +252,10 @@ std::vector<KernelReport> explainCall(std::string_view text, at::TensorList writ
   std::unordered_map<const void*, uintptr_t> storages;
   for (int i = 0; i < count(arguments.tensors); ++i) {
     const at::Tensor& source = *arguments.sources[i];
+    if (arguments.tensors[i].onHost) {  // its value is read while planning
+      arguments.tensors[i].data = const_cast<void*>(source.const_data_ptr());
+      continue;
+    }
     const uintptr_t next = (storages.size() + 1) << kStorageBits;
     const uintptr_t base =
         storages.try_emplace(source.storage().unsafeGetStorageImpl(), next).first->second;

@@ -172,25 +172,22 @@ int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const
   if (plainRows && shape.vector < traffic.fullVector()) shape.align = traffic.rowAlignment();
   if (shape.align) shape.vector = traffic.fullVector();
   const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
-  return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
-}
-
-int64_t fewestThreads(int64_t vectors, const RowShape& shape) {
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
-  if (shape.vector == 1 && vectors <= 6) return 1;
-  return std::min<int64_t>(vectors, shape.vector == 1 ? 16 : 8);
+  if (shape.vector == 1)
+    shape.fewestThreads = width <= 6 ? 1 : std::max(2 * traffic.fullVector(), 8);
+  return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
 }
 
 bool coverRow(const Cover& cover, RowShape& shape) {
   double best = INFINITY;
   for (int64_t unroll = 1; unroll <= cover.mostUnroll; ++unroll) {
-    const int64_t threads =
-        teamSize(std::max(ceilDiv(cover.vectors, unroll), fewestThreads(cover.vectors, shape)));
+    const int64_t threads = teamSize(
+        std::max(ceilDiv(cover.vectors, unroll), std::min(cover.vectors, shape.fewestThreads)));
     if (threads > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll) continue;
     const double idle = static_cast<double>(threads * unroll) / static_cast<double>(cover.vectors);
-    const double score =
-        idle +
-        0.15 * std::abs(std::log2(static_cast<double>(unroll) / static_cast<double>(cover.wanted)));
+    const double doublings =
+        std::log2(static_cast<double>(unroll) / static_cast<double>(cover.wanted));
+    const double score = idle + std::max(0.3 * doublings, -0.15 * doublings);
     if (score >= best) continue;
     best = score;
     shape.threadsX = threads;

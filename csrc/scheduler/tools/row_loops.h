@@ -17,6 +17,7 @@ struct RowShape {
   std::string scheduler;
   int vector = 1;
   std::optional<TransformSpec> align;  // shifts each row so that its vectors are aligned
+  int64_t fewestThreads = 8;           // for a row, or their accesses would not fill sectors
   int64_t threadsX = 1;
   int64_t unroll = 1;  // vectors that a thread loads at once
   // The row is walked in steps, and read again by each pass. Otherwise `unroll` covers it.
@@ -36,9 +37,6 @@ struct RowShape {
 // Sets the vector width and the alignment. Returns the vectors in a row.
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
                      RowShape& shape);
-
-// With fewer threads for a row, a warp's accesses would not fill their sectors.
-int64_t fewestThreads(int64_t vectors, const RowShape& shape);
 
 // Sets threadsX and unroll to cover `vectors` with few idle threads, and with unroll near `wanted`.
 // Returns false if the limits do not allow that.
