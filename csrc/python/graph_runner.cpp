@@ -78,13 +78,14 @@ GraphRunner::Step stepWith(const Results& results) {
 }
 
 GraphRunner::Step operatorStep(const std::string& name, const std::string& overload,
-                               const py::list& args, const py::dict& kwargs,
-                               const Results& results) {
+                               const py::list& args, const py::dict& kwargs, const Results& results,
+                               bool isFixedView) {
   const auto op = torch::jit::findOperatorFor({name, overload});
   FUSER_CHECK(op, "there is no operator ", name, ".", overload);
   const c10::FunctionSchema& schema = op->schema();
   const torch::jit::ToIValueAllowNumbersAsTensors numbersAsTensors(true);
   GraphRunner::Step step = stepWith(results);
+  step.isFixedView = isFixedView;
   step.call = [operation = op->getOperation()](Stack& stack) mutable { operation(stack); };
   for (const c10::Argument& parameter : schema.arguments()) {
     const size_t position = step.operands.size();

@@ -4,6 +4,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_permuted.h>
 
+#include <atomic>
+#include <mutex>
+
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -60,6 +63,47 @@ void markUses(const std::vector<Operand>& operands, int step, std::vector<int>& 
 
 }  // namespace
 
+// Half the calls of a model are views. Of a tensor laid out as in the first run, a view is laid out
+// as it was then, and making that directly costs a fraction of a call through the dispatcher.
+class GraphRunner::ViewMemo {
+ public:
+  bool knows(const at::Tensor& base) const {
+    return isKnown_.load(std::memory_order_acquire) && base.key_set() == keys_ &&
+           base.sizes().equals(baseSizes_) && base.strides().equals(baseStrides_);
+  }
+
+  at::Tensor viewOf(const at::Tensor& base) const {
+    at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+        c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_, strides_,
+                                                      base.storage_offset() + offset_);
+    return view;
+  }
+
+  void learn(const at::Tensor& base, const at::Tensor& view) {
+    const bool isPlain = base.layout() == c10::kStrided && !base.is_nested() &&
+                         !base.is_quantized() && base.has_storage() &&
+                         !base.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
+    if (!isPlain || !view.is_alias_of(base)) return;
+    std::call_once(learned_, [&] {
+      keys_ = base.key_set();
+      baseSizes_ = base.sizes().vec();
+      baseStrides_ = base.strides().vec();
+      sizes_ = view.sizes().vec();
+      strides_ = view.strides().vec();
+      offset_ = view.storage_offset() - base.storage_offset();
+      isKnown_.store(true, std::memory_order_release);
+    });
+  }
+
+ private:
+  std::once_flag learned_;
+  std::atomic<bool> isKnown_ = false;
+  c10::DispatchKeySet keys_;
+  std::vector<int64_t> baseSizes_, baseStrides_, sizes_, strides_;
+  int64_t offset_ = 0;
+};
+
 GraphRunner::GraphRunner(int inputCount, std::vector<Step> steps, std::vector<Operand> outputs)
     : inputCount_(inputCount), steps_(std::move(steps)), outputs_(std::move(outputs)) {
   std::vector<int> lastUse(inputCount, -1);
@@ -73,8 +117,13 @@ GraphRunner::GraphRunner(int inputCount, std::vector<Step> steps, std::vector<Op
   }
   markUses(outputs_, count(steps_), lastUse);
   slotCount_ = count(lastUse);
-  freedBefore_.resize(steps_.size() + 2);
-  for (int slot = 0; slot < slotCount_; ++slot) freedBefore_[lastUse[slot] + 1].push_back(slot);
+  lastUsedBy_.resize(steps_.size() + 1);
+  for (int slot = 0; slot < slotCount_; ++slot) {
+    (lastUse[slot] < 0 ? unusedInputs_ : lastUsedBy_[lastUse[slot]]).push_back(slot);
+  }
+  for (const Step& step : steps_) {
+    memos_.push_back(step.isFixedView ? std::make_shared<ViewMemo>() : nullptr);
+  }
 }
 
 Stack GraphRunner::run(Stack inputs) const {
@@ -84,12 +133,25 @@ Stack GraphRunner::run(Stack inputs) const {
   const c10::impl::ExcludeDispatchKeyGuard withoutAutocast(c10::autocast_dispatch_keyset);
   Stack slots = std::move(inputs);
   slots.resize(slotCount_);
+  const auto release = [&](const std::vector<int>& numbers) {
+    for (const int slot : numbers) slots[slot] = c10::IValue();
+  };
+  release(unusedInputs_);
   Stack stack;
   for (int index = 0; index < count(steps_); ++index) {
     const Step& step = steps_[index];
-    for (const int slot : freedBefore_[index]) slots[slot] = c10::IValue();
+    ViewMemo* memo = memos_[index].get();
+    const at::Tensor base = memo ? slots[step.operands[0].slot].toTensor() : at::Tensor();
+    if (memo && memo->knows(base)) {
+      release(lastUsedBy_[index]);
+      slots[step.results[0].slot] = memo->viewOf(base);
+      continue;
+    }
     for (const Operand& operand : step.operands) stack.push_back(evaluate(operand, slots));
+    // The call now holds the last reference to these, and a fused one can reuse their memory.
+    release(lastUsedBy_[index]);
     step.call(stack);
+    if (memo) memo->learn(base, stack.front().toTensor());
     const c10::ArrayRef<c10::IValue> results =
         step.returnsList ? stack.front().toListRef() : c10::ArrayRef<c10::IValue>(stack);
     FUSER_ASSERT(results.size() >= step.results.size(), "step ", index, " gave too few results");

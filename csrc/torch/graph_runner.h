@@ -37,6 +37,8 @@ class GraphRunner {
     std::vector<Operand> operands;
     std::vector<Result> results;
     bool returnsList = false;  // `results` are the items of its one result
+    // It takes a view of its first operand, and its other operands are constants.
+    bool isFixedView = false;
   };
 
   // The inputs fill the first slots.
@@ -46,11 +48,15 @@ class GraphRunner {
   Stack run(Stack inputs) const;
 
  private:
+  class ViewMemo;
+
   int inputCount_;
   int slotCount_;
   std::vector<Step> steps_;
   std::vector<Operand> outputs_;
-  std::vector<std::vector<int>> freedBefore_;  // for each step, and for the outputs
+  std::vector<std::vector<int>> lastUsedBy_;  // the slots of each step
+  std::vector<int> unusedInputs_;
+  std::vector<std::shared_ptr<ViewMemo>> memos_;  // null for a step that is no fixed view
 };
 
 }  // namespace fuser

@@ -3,6 +3,7 @@
 // The kernels of run and run_ are boxed, which lets them read the program and the lists in place.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -30,6 +31,14 @@ struct StackArguments {
 
 void callWith(Runner runner, const c10::OperatorHandle& op, Stack& stack) {
   const StackArguments arguments(op, stack);
+  // The stack's list is dropped after the call, and with it whatever only that list holds.
+  const bool ownsList = arguments.all[arguments.all.size() - 2].use_count() == 1;
+  c10::SmallVector<bool, 16> expiring;
+  for (const c10::IValue& item : arguments.tensors) {
+    const at::Tensor& tensor = item.toTensor();
+    expiring.push_back(ownsList && tensor.defined() &&
+                       torch::autograd::impl::is_tensor_stealable(tensor));
+  }
   c10::SmallVector<at::Tensor, 16> tensors;
   for (const c10::IValue& item : arguments.written) tensors.push_back(item.toTensor());
   for (const c10::IValue& item : arguments.tensors) tensors.push_back(item.toTensor());
@@ -39,9 +48,10 @@ void callWith(Runner runner, const c10::OperatorHandle& op, Stack& stack) {
   }
   const at::TensorList list = tensors;
   const size_t written = arguments.written.size();
-  std::vector<at::Tensor> results =
-      runner({op.operator_name().name, arguments.all[0].toStringView(), list.slice(0, written),
-              list.slice(written), scalars});
+  ProgramCall call(op.operator_name().name, arguments.all[0].toStringView(), list.slice(0, written),
+                   list.slice(written), scalars);
+  call.expiring = expiring;
+  std::vector<at::Tensor> results = runner(call);
   torch::jit::drop(stack, arguments.all.size());
   stack.emplace_back(std::move(results));
 }

@@ -98,11 +98,13 @@ bool settleDevice(const CachedProgram& cached, Arguments& arguments) {
 // Takes memory from PyTorch's allocator for the current device, without the dispatcher.
 class TorchAllocator final : public Allocator {
  public:
-  TorchAllocator(bool onGpu, size_t resultCount)
-      : allocator_(onGpu ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+  TorchAllocator(const ProgramCall& call, bool onGpu, bool& overwritesInput)
+      : call_(call),
+        overwritesInput_(overwritesInput),
+        allocator_(onGpu ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
                          : c10::GetCPUAllocator()),
         keys_(onGpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU) {
-    results.reserve(resultCount);
+    results.reserve(call.cached->program->outputs.size());
   }
 
   void* result(DType dtype, std::span<const int64_t> sizes,
@@ -110,6 +112,21 @@ class TorchAllocator final : public Allocator {
     results.emplace_back(at::detail::empty_strided_generic({sizes.data(), sizes.size()},
                                                            {strides.data(), strides.size()},
                                                            allocator_, keys_, toScalarType(dtype)));
+    return results.back().mutable_data_ptr();
+  }
+
+  void* resultOver(int position, DType dtype, std::span<const int64_t> sizes,
+                   std::span<const int64_t> strides) override {
+    const int index = position - count(call_.written);
+    const bool expires = index >= 0 && index < count(call_.expiring) && call_.expiring[index];
+    if (!expires || !ownsItsMemory(call_.tensors[index])) return result(dtype, sizes, strides);
+    overwritesInput_ = true;
+    results.push_back(at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(call_.tensors[index].storage()), keys_,
+        c10::scalarTypeToTypeMeta(toScalarType(dtype))));
+    results.back().unsafeGetTensorImpl()->set_sizes_and_strides(
+        c10::IntArrayRef(sizes.data(), sizes.size()),
+        c10::IntArrayRef(strides.data(), strides.size()));
     return results.back().mutable_data_ptr();
   }
 
@@ -121,6 +138,15 @@ class TorchAllocator final : public Allocator {
   std::vector<at::Tensor> results;
 
  private:
+  // No view shares the storage, and it is not borrowed, as that of a NumPy array is.
+  bool ownsItsMemory(const at::Tensor& tensor) const {
+    const c10::Storage& storage = tensor.storage();
+    return storage.use_count() == 1 && storage.nbytes() == tensor.nbytes() &&
+           storage.data_ptr().get_deleter() == allocator_->raw_deleter();
+  }
+
+  const ProgramCall& call_;
+  bool& overwritesInput_;
   c10::Allocator* allocator_;
   c10::DispatchKeySet keys_;
   c10::DataPtr workspace_;
@@ -179,10 +205,11 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
     call.stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
   }
   std::shared_ptr<const BoundPlan> plan;
+  bool changesInputs = !program.writes.empty();
   try {
     call.target = device.is_cuda() ? &gpuTarget(device.index()) : &emulatorTarget();
     plan = cached.executable.prepare(call);
-    TorchAllocator allocator(device.is_cuda(), program.outputs.size());
+    TorchAllocator allocator(programCall, device.is_cuda(), changesInputs);
     plan->run(call, allocator);
     return std::move(allocator.results);
   } catch (const Unsupported&) {
@@ -192,13 +219,13 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const SetupError& error) {
-    if (plan && !program.writes.empty()) throw;
+    if (plan && changesInputs) throw;
     reportMissingSetup(error);
   } catch (const std::exception& error) {
     const bool isBadIndex = plan && dynamic_cast<const std::out_of_range*>(&error);
     TORCH_CHECK_INDEX(!isBadIndex, error.what());
     // Some writes may have happened, and the interpreter would repeat them.
-    if (plan && !program.writes.empty()) throw;
+    if (plan && changesInputs) throw;
     reportFailure(cached, call, error);
     if (plan) cached.hasFailedToLaunch = true;
   }

@@ -22,6 +22,8 @@ struct ProgramCall {
   at::TensorList written;
   at::TensorList tensors;
   c10::ArrayRef<at::Scalar> scalars;
+  // Which of `tensors` nobody holds but this call, so that a result may overwrite them.
+  c10::ArrayRef<bool> expiring;
 };
 
 // The tensors must be plain ones, on a CPU or a GPU. A failure of the compiler raises in strict

@@ -203,6 +203,79 @@ def test_saved_activations_are_freed_during_backward(device):
     assert alive_at_the_end == [False, False]
 
 
+class TestMemoryReuse:
+    @staticmethod
+    def model(device):
+        """Its backward shows where the gradient of the logits lies."""
+        addresses = []
+
+        @torch.library.custom_op("fuser_test::locate", mutates_args=())
+        def locate(x: torch.Tensor) -> torch.Tensor:
+            result = x.clone()
+            addresses.append((x.data_ptr(), result.data_ptr()))
+            return result
+
+        locate.register_fake(torch.empty_like)
+        locate.register_autograd(lambda _, grad: locate(grad))
+        target = torch.arange(8, device=device)
+
+        def function(x):
+            logits = locate(x)
+            return F.cross_entropy(logits.float(), target), logits.detach()
+
+        return function, addresses, random(8, 256, device=device, dtype=torch.bfloat16)
+
+    def test_the_gradient_overwrites_logits_that_nobody_holds(self, device):
+        function, addresses, x = self.model(device)
+        loss = compiled(function)(x)[0]
+        with assert_fused():
+            (gradient,) = torch.autograd.grad(loss, x)
+        (_, logits), (gradient_of_logits, _) = addresses
+        assert gradient_of_logits == logits
+        torch.testing.assert_close(gradient, torch.autograd.grad(function(x)[0], x)[0])
+
+    @pytest.mark.parametrize("holder", ["result", "view", "graph"])
+    def test_what_is_held_survives(self, holder, device):
+        function, _, x = self.model(device)
+        loss, held = compiled(function)(x)
+        held = {"result": held, "view": held.view(-1)[:], "graph": None}[holder]
+        (gradient,) = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
+        if holder == "graph":
+            assert torch.equal(torch.autograd.grad(loss, x)[0], gradient)
+        else:
+            assert torch.equal(held.view_as(x), x)
+
+    def test_borrowed_memory_survives(self, device):
+        owner = torch.randn(8, 256, device=device)
+        expected, weight = owner.clone(), random(8, 256, device=device)
+        loss = compiled(lambda x, w: (x * w).sin().sum())(torch.from_dlpack(owner), weight)
+        with assert_fused():
+            loss.backward()
+        assert torch.equal(owner, expected)
+
+
+def test_gradients_of_any_strides(device):
+    def function(x):
+        return (x * 2).transpose(0, 1).sin()
+
+    x, fused = random(4, 6, 8, device=device), compiled(function)
+    dense = torch.randn(6, 4, 16, device=device)
+    for cotangent in (dense[..., :8].clone(), dense[..., ::2], dense[:1, :, :8].expand(6, 4, 8)):
+        with assert_fused():
+            actual = torch.autograd.grad(fused(x), x, cotangent)
+        torch.testing.assert_close(actual, torch.autograd.grad(function(x), x, cotangent))
+
+
+def test_views_follow_the_offset_of_each_call(device):
+    def function(x, weight):
+        return (x[1:, 2:].t() @ weight).tanh()
+
+    fused, weight = compiled(function), random(3, 5, device=device, grad=False)
+    for x in random(3, 4, 8, device=device, grad=False):
+        with assert_fused():
+            torch.testing.assert_close(fused(x, weight), function(x, weight))
+
+
 def test_min_cut_prefers_the_set_nearest_to_backward():
     producers = {"x": [], "y": [], "sum": ["x", "y"], "wide": ["sum"]}
 

@@ -51,8 +51,15 @@ class CudaGraphs:
         if device is None:
             return self._uncaptured_backward(run, self._device)
         results: Any = module.graph.output_node().args[0]
+
+        def run_keeping_inputs(values: list[Any]) -> Any:
+            # The trees track each tensor's memory, so no result may take over an input's.
+            results = run(list(values))
+            values.clear()
+            return results
+
         replay = cudagraph_trees.cudagraphify_impl(
-            run,
+            run_keeping_inputs,
             [hint(value(node)) for node in inputs],
             static,
             device_index=device,

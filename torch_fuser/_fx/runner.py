@@ -28,6 +28,11 @@ from torch_fuser._options import Options
 
 BoxedFunction = Callable[[list[Any]], Any]
 _NO_SLOT = -1
+# These change only sizes, strides and the offset, by rules that ignore the offset.
+_LAYOUT_VIEWS = (
+    *(*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.slice.Tensor, aten.select.int),
+)
 _INTEGER_OPS = {
     operator.add: "aten::add",
     operator.sub: "aten::sub",
@@ -45,6 +50,12 @@ def _strides_matter(node: Node) -> bool:
         or (is_view(user) and _strides_matter(user))
         for user in node.users
     )
+
+
+def _is_fixed_view(node: Node) -> bool:
+    sources = node.all_input_nodes
+    is_of_one_input = len(sources) == 1 and sources[0].op != "get_attr"
+    return node.target in _LAYOUT_VIEWS and is_of_one_input and bool(node.users)
 
 
 def _is_plain(node: Node) -> bool:
@@ -107,8 +118,9 @@ class _Steps:
             target = functools.partial(run_and_check, target)
         elif name := _operator_name(node):
             keywords = {key: self.encode(item) for key, item in node.kwargs.items()}
+            operands = self.encode(node.args), keywords
             try:
-                return native.Step.of_operator(*name, self.encode(node.args), keywords, results)
+                return native.Step.of_operator(*name, *operands, results, _is_fixed_view(node))
             except (RuntimeError, TypeError, ValueError):
                 pass  # an operand that only Python's own binding of the op can convert
         sources = [source for source in node.all_input_nodes if source.op != "get_attr"]
