@@ -1,0 +1,61 @@
+// The functions of math.cuh. test_opinfo.py checks their values against PyTorch's.
+#include "ir/math.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+
+#include "kernel_runner.h"
+#include "support/containers.h"
+#include "support/text.h"
+
+namespace fuser {
+namespace {
+
+bool takes(const std::string& type, Math math) {
+  const bool isFloat = type == "float" || type == "double";
+  if (math >= Math::FastExp && math <= Math::FastTanh) return type == "float";
+  if (math >= Math::Exp && math <= Math::NextAfter) return isFloat;
+  if (math >= Math::And && math <= Math::ShiftRight) return !isFloat;
+  return math != Math::Uniform;
+}
+
+// Calls every function, in every type that it takes, on each pair of the inputs.
+KernelSource everyFunction(int inputs) {
+  std::string calls;
+  for (const std::string type : {"uint8_t", "int8_t", "int32_t", "int64_t", "float", "double"}) {
+    calls += str("{ const ", type, " a = convert<", type, ">(x), b = convert<", type, ">(y);\n");
+    for (int i = 0; i <= static_cast<int>(Math::Uniform); ++i) {
+      const MathInfo& function = info(static_cast<Math>(i));
+      if (!takes(type, function.math)) continue;
+      const char* operands[] = {"a", "a, b",
+                                function.math == Math::Where ? "x < y, a, b" : "a, b, a"};
+      const std::string call = str(function.name, "(", operands[function.arity - 1], ")");
+      calls += str("static_assert(kSame<decltype(", call, "), ", function.predicate ? "bool" : type,
+                   ">);\nnumbers += ", call, " == ", call, ";\n");
+    }
+    calls += "}\n";
+  }
+  return {
+      .name = "every_function",
+      .code = str("FUSER_KERNEL(", inputs, ", 1) every_function(const int64_t* in, int* out) {\n",
+                  "const int64_t x = load(in + blockIdx.x), y = load(in + threadIdx.x);\n",
+                  "int numbers = randomBelow(x, y, x, 3, 1.0f) < 1;\n", calls,
+                  "store(out + blockIdx.x * ", inputs, " + threadIdx.x, numbers);\n}\n"),
+      .threadsX = inputs};
+}
+
+TEST(Math, NoOperandTrapsOrLoopsForever) {
+  const std::vector<int64_t> inputs = {0, 1, -1, 64, -128, INT32_MIN, INT64_MIN, INT64_MAX};
+  std::vector<int> numbers(inputs.size() * inputs.size());
+  Arguments().in(inputs).out(numbers).run(everyFunction(count(inputs)), count(inputs));
+  // Each thread counts the results that are not NaN, which include those of all the integers.
+  for (const int found : numbers) EXPECT_GT(found, 100);
+}
+
+TEST(Math, EveryFunctionCompilesForAGpu) {
+  EXPECT_GT(compileOne(everyFunction(8), offlineTarget("sm_80"))->registers(), 0);
+}
+
+}  // namespace
+}  // namespace fuser
