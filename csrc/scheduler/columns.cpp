@@ -6,14 +6,16 @@
 // leave partial results. Short ones that are needed again stay in registers.
 #include "scheduler/tools/reductions.h"
 #include "scheduler/tools/traffic.h"
-#include "scheduler/tune.h"
 #include "support/containers.h"
 
 namespace fuser {
 namespace {
 
 constexpr int64_t kThreads = 512;
-constexpr int64_t kHeldBytes = 128;  // for each thread
+// For each thread:
+constexpr int64_t kStreamedBytes = 64;
+constexpr int64_t kHeldBytes = 128;
+constexpr int64_t kMostHeld = 16;  // vectors
 
 struct ColumnShape {
   int vector = 1;
@@ -55,86 +57,128 @@ ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
   return canvas.finish();
 }
 
+class ColumnPlanner {
+ public:
+  ColumnPlanner(const FlatFusion& flat, const Reductions& reductions, const Device& device)
+      : flat_(flat),
+        reductions_(reductions),
+        device_(device),
+        traffic_(flat),
+        shape_{.vector = chooseVector()},
+        vectorBytes_(fullLoadBytes(flat) * shape_.vector),
+        vectors_(ceilDiv(flat.estimate(reductions.kept(flat)), shape_.vector)),
+        rows_(flat.estimate(reductions.main)),
+        threads_(std::min<int64_t>(kThreads, device.threadsPerBlock)),
+        line_(std::min<int64_t>(powerOfTwoAtLeast(vectors_), shape_.vector == 1 ? 16 : 8)) {}
+
+  Proposal plan(SecondKernel second) {
+    chooseTile();
+    const int64_t wantedBlocks = residentThreads(device_) / 2 / threads_;
+    const bool fewTiles = tiles() * 2 <= wantedBlocks;
+    const bool maySplit = !reductions_.spreadsBack && second == SecondKernel::Allowed;
+    // Without a second kernel, a block of the largest size needs this many steps.
+    const int64_t loneSteps = ceilDiv(rows_ * line_, device_.threadsPerBlock * shape_.unroll);
+    const bool tooSlowAlone =
+        loneSteps > 4 || static_cast<double>(traffic_.bytes()) > 2 * launchCost(device_);
+    if (maySplit && tooSlowAlone && fewTiles && steps() >= 4) {
+      shape_.parts = std::min(wantedBlocks / tiles(), steps() / 2);
+    } else if (fewTiles || reductions_.passes > 1) {
+      narrowTile();
+    }
+    const int64_t each = ceilDiv(rows_, shape_.threadsY);
+    const int64_t room =
+        kHeldBytes * kThreads / std::max(shape_.threadsX * shape_.threadsY, kThreads);
+    if (reductions_.passes > 1 && each <= kMostHeld && each * vectorBytes_ <= room) {
+      shape_.streams = false;
+      shape_.unroll = each;
+    }
+    return {cost(),
+            [shape = shape_, axes = reductions_.main, &device = device_](const FlatFusion& taken) {
+              return scheduleWithPartials(
+                  taken, axes, shape.parts, device,
+                  [&](const FlatFusion& first) { return schedule(first, shape); });
+            }};
+  }
+
+ private:
+  int64_t tiles() const { return ceilDiv(vectors_, shape_.threadsX); }
+  int64_t steps() const { return ceilDiv(rows_, shape_.threadsY * shape_.unroll); }
+
+  // Each element of the vector has accumulators of its own.
+  int chooseVector() const {
+    int64_t stateBytes = 0;
+    for (const FlatValue& value : flat_.values) {
+      if (value.reduced != 0) stateBytes += byteSize(value.type);
+    }
+    return static_cast<int>(
+        std::min<int64_t>(traffic_.vectorElements(reductions_.kept(flat_)),
+                          powerOfTwoAtMost(timesWithin(kHeldBytes, stateBytes))));
+  }
+
+  void fillBlock(int64_t threads) {
+    shape_.threadsY =
+        std::min(threads / shape_.threadsX, powerOfTwoAtLeast(ceilDiv(rows_, shape_.unroll)));
+  }
+
+  void chooseTile() {
+    shape_.unroll = std::min<int64_t>({timesWithin(kStreamedBytes, vectorBytes_), 8, rows_});
+    // The widest, up to a warp, that leaves few threads idle past the last column.
+    shape_.threadsX = std::min<int64_t>(powerOfTwoAtLeast(vectors_), kWarpSize);
+    while (shape_.threadsX > line_ && roundUp(vectors_, shape_.threadsX) * 8 > vectors_ * 9)
+      shape_.threadsX /= 2;
+    // Where there are columns enough for every thread, short ones are not shared at all.
+    if (rows_ > 8 || vectors_ < residentThreads(device_)) fillBlock(threads_);
+    // Short columns need few threads each, so the block takes more of them.
+    shape_.threadsX = std::max(
+        shape_.threadsX, std::min(threads_ / 4 / shape_.threadsY, powerOfTwoAtLeast(vectors_)));
+  }
+
+  // Fewer columns and more threads for each, to put more multiprocessors to work or to hold them.
+  void narrowTile() {
+    const auto wantsDepth = [&] {
+      const bool tooLongToHold =
+          reductions_.passes > 1 &&
+          rows_ > shape_.threadsY * timesWithin(kHeldBytes / 2, vectorBytes_);
+      return steps() > 1 && (tiles() < device_.multiprocessors || tooLongToHold);
+    };
+    while (wantsDepth() && shape_.threadsX > line_) {
+      shape_.threadsX /= 2;
+      fillBlock(threads_);
+    }
+    for (int64_t threads = threads_ * 2; wantsDepth() && threads <= device_.threadsPerBlock;
+         threads *= 2)
+      fillBlock(threads);
+  }
+
+  double cost() const {
+    const int64_t rereads = shape_.streams ? (reductions_.passes - 1) * traffic_.readBytes() : 0;
+    const int64_t inFlight =
+        vectors_ * shape_.parts * shape_.threadsY * shape_.unroll * vectorBytes_;
+    Traffic::Usage usage{.extraBytes = static_cast<double>(rereads),
+                         .inFlight = static_cast<double>(inFlight)};
+    if (shape_.parts == 1) return traffic_.cost(device_, usage);
+    usage.extraBytes +=
+        2.0 * static_cast<double>(shape_.parts) * partialBytes(flat_, reductions_.main);
+    return traffic_.cost(device_, usage) + launchCost(device_);
+  }
+
+  const FlatFusion& flat_;
+  const Reductions& reductions_;
+  const Device& device_;
+  const Traffic traffic_;
+  ColumnShape shape_;
+  const int64_t vectorBytes_;  // that are loaded for each vector
+  const int64_t vectors_;      // in a row
+  const int64_t rows_;
+  const int64_t threads_;
+  const int64_t line_;  // the fewest threads side by side that still fill their sectors
+};
+
 }  // namespace
 
 Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, const Device& device,
                         SecondKernel second) {
-  const Traffic traffic(flat);
-  const AxisSet kept = reductions.kept(flat);
-  ColumnShape shape{.vector = traffic.vectorElements(kept)};
-  int64_t stateBytes = 0;
-  for (const FlatValue& value : flat.values) {
-    if (value.reduced != 0) stateBytes += byteSize(value.type);
-  }
-  while (shape.vector > 1 && shape.vector * stateBytes > kHeldBytes) shape.vector /= 2;
-  const int64_t vectorBytes = fullLoadBytes(flat) * shape.vector;
-  const int64_t vectors = ceilDiv(flat.estimate(kept), shape.vector);
-  const int64_t rows = flat.estimate(reductions.main);
-  const int64_t threads = std::min<int64_t>(tune("COL_THREADS", kThreads), device.threadsPerBlock);
-  shape.unroll = std::min(std::clamp<int64_t>(tune("COL_BYTES", 64) / vectorBytes, 1, 8), rows);
-
-  // The widest tile, up to a warp, that leaves few threads idle past the last column.
-  const int64_t line =
-      std::min({powerOfTwoAtLeast(vectors), int64_t{8} * (shape.vector == 1 ? 2 : 1), threads});
-  shape.threadsX = std::min({powerOfTwoAtLeast(vectors), tune("COL_X", kWarpSize), threads});
-  while (shape.threadsX > line && roundUp(vectors, shape.threadsX) * 8 > vectors * 9)
-    shape.threadsX /= 2;
-  const auto tiles = [&] { return ceilDiv(vectors, shape.threadsX); };
-  const auto steps = [&] { return ceilDiv(rows, shape.threadsY * shape.unroll); };
-  const auto deepen = [&](int64_t total) {
-    shape.threadsY =
-        std::min(total / shape.threadsX, powerOfTwoAtLeast(ceilDiv(rows, shape.unroll)));
-  };
-  const int64_t resident = int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
-  // Where there are columns enough for every thread, short ones are not shared at all.
-  if (rows > tune("COL_SHORT", 8) || vectors < resident) deepen(threads);
-  // Short columns need few threads each, so the block takes more of them.
-  shape.threadsX =
-      std::max(shape.threadsX, std::min(threads / 4 / shape.threadsY, powerOfTwoAtLeast(vectors)));
-
-  const int64_t wantedBlocks = resident * tune("COL_FILL", 50) / 100 / threads;
-  const bool maySplit = !reductions.spreadsBack && second == SecondKernel::Allowed;
-  // Without a second kernel, a block of the largest size needs this many steps.
-  const int64_t loneSteps = ceilDiv(rows * line, device.threadsPerBlock * shape.unroll);
-  const bool tooSlowAlone =
-      loneSteps > 4 || static_cast<double>(traffic.bytes()) > 2 * launchCost(device);
-  if (maySplit && tooSlowAlone && tiles() * 2 <= wantedBlocks && steps() >= 4) {
-    shape.parts = std::min(wantedBlocks / tiles(), steps() / 2);
-  } else if (tiles() * 2 <= wantedBlocks || reductions.passes > 1) {
-    const int64_t mostHeld = std::max<int64_t>(kHeldBytes / 2 / vectorBytes, 1);
-    const auto wantsDepth = [&] {
-      return steps() > 1 && (tiles() < device.multiprocessors ||
-                             (reductions.passes > 1 && rows > shape.threadsY * mostHeld));
-    };
-    while (wantsDepth() && shape.threadsX > line) {
-      shape.threadsX /= 2;
-      deepen(threads);
-    }
-    for (int64_t total = threads * 2; wantsDepth() && total <= device.threadsPerBlock; total *= 2)
-      deepen(total);
-  }
-  if (reductions.passes > 1 &&
-      ceilDiv(rows, shape.threadsY) * vectorBytes <=
-          kHeldBytes * kThreads / std::max(shape.threadsX * shape.threadsY, kThreads) &&
-      ceilDiv(rows, shape.threadsY) <= 16) {
-    shape.streams = false;
-    shape.unroll = ceilDiv(rows, shape.threadsY);
-  }
-
-  const int rereads = shape.streams ? reductions.passes - 1 : 0;
-  const double partials =
-      shape.parts > 1 ? 2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.main)
-                      : 0;
-  const int64_t inFlight = vectors * shape.parts * shape.threadsY * shape.unroll * vectorBytes;
-  const double cost = traffic.cost(
-      device, {.extraBytes = static_cast<double>(rereads * traffic.readBytes()) + partials,
-               .inFlight = static_cast<double>(inFlight)});
-  return {cost + (shape.parts > 1 ? launchCost(device) : 0),
-          [shape, axes = reductions.main, &device](const FlatFusion& taken) {
-            return scheduleWithPartials(
-                taken, axes, shape.parts, device,
-                [&](const FlatFusion& first) { return schedule(first, shape); });
-          }};
+  return ColumnPlanner(flat, reductions, device).plan(second);
 }
 
 }  // namespace fuser

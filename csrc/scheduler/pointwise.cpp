@@ -7,7 +7,6 @@
 // and a mask that cuts between vectors, as rotate_half's does, keeps them whole.
 #include "scheduler/tools/canvas.h"
 #include "scheduler/tools/traffic.h"
-#include "scheduler/tune.h"
 #include "support/containers.h"
 #include "support/options.h"
 
@@ -39,69 +38,68 @@ int64_t savedAlong(const FlatFusion& flat, int axis) {
   return saved;
 }
 
-PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const Device& device) {
-  PointwiseShape shape{
-      .vector = traffic.vectorElements(flat.allAxes()),
-      .threads = std::min<int>(tune("PW_THREADS", kThreads), device.threadsPerBlock)};
+// A flat vector may span two rows of odd width, so what belongs to a row is worked out for each
+// element. Aligning long rows instead costs only a part of a vector at each end.
+std::optional<TransformSpec> chooseAlignment(const FlatFusion& flat, const Traffic& traffic,
+                                             int vector) {
   const int innermost = count(flat.axes) - 1;
-  // Until there are threads enough to fill the GPU, each should have as little to do as can be.
-  const int64_t resident = int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
-  const bool large =
-      flat.source->sizes.isLess(resident * shape.vector, flat.volume(flat.allAxes()));
+  if (innermost < 1 || exactQuotient(flat.extent(innermost), traffic.fullVector()) ||
+      flat.estimate(only(innermost)) < kLongRow) {
+    return std::nullopt;
+  }
+  const bool perRow = std::ranges::any_of(flat.values, [&](const FlatValue& value) {
+    return value.axes != 0 && (value.axes & only(innermost)) == 0;
+  });
+  return perRow || vector < traffic.fullVector() ? traffic.rowAlignment() : std::nullopt;
+}
 
-  int64_t mostSaved = 0;
+// `saved` is what each further turn of the unrolled loop need not do again.
+int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Device& device,
+                     const PointwiseShape& shape, int64_t saved) {
+  const AxisSet unrolled = shape.unrolledAxis < 0 ? flat.allAxes() : only(shape.unrolledAxis);
+  int64_t registers = 0;
+  int64_t heavyBytes = 0;
+  for (const Access& access : traffic.accesses()) {
+    if (access.isStore || (access.axes & unrolled) == 0) continue;
+    const bool spansVector = (access.axes & only(count(flat.axes) - 1)) != 0;
+    const int64_t bytes = int64_t{traffic.elementBytes(access)} * (spansVector ? shape.vector : 1);
+    registers += ceilDiv(bytes, 4);
+    // A masked load is taken by only some of the threads.
+    const bool masked = flat.values[access.value].op.condition != 1;
+    if (traffic.isHeavy(access)) heavyBytes += masked ? bytes / 4 : bytes;
+  }
+  const Expr turns = flat.volume(unrolled);
+  const bool repeats = shape.unrolledAxis >= 0 && registers == 0;
+  if (repeats && turns.isConstant() && turns.constant() <= kMostCopies) return turns.constant();
+
+  // Until there are threads enough to fill the GPU, each should have as little to do as can be.
+  const bool large = flat.source->sizes.isLess(residentThreads(device) * shape.vector,
+                                               flat.volume(flat.allAxes()));
+  if (!large || count(flat.values) >= kLongKernel) return 1;
+  heavyBytes = std::max<int64_t>(heavyBytes, 4);
+  const int64_t wanted = std::max(ceilDiv(kBytesPerThread, heavyBytes),
+                                  std::min<int64_t>(saved * shape.vector / heavyBytes / 2, 4));
+  const int64_t unroll = powerOfTwoAtMost(
+      std::min({wanted, timesWithin(kMostLoadRegisters, registers), flat.estimate(unrolled)}));
+  return turns.isConstant() && turns.constant() < 2 * unroll ? turns.constant() : unroll;
+}
+
+PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const Device& device) {
+  PointwiseShape shape{.vector = traffic.vectorElements(flat.allAxes()),
+                       .threads = std::min(kThreads, device.threadsPerBlock)};
+  shape.align = chooseAlignment(flat, traffic, shape.vector);
+  if (shape.align) shape.vector = traffic.fullVector();
+
+  const int innermost = count(flat.axes) - 1;
   const bool wholeVectors = innermost > 0 && exactQuotient(flat.extent(innermost), shape.vector);
+  int64_t mostSaved = 0;
   for (int axis = 0; wholeVectors && optimizationEnabled("ending_repeat") && axis < innermost;
        ++axis) {
     const int64_t saved = savedAlong(flat, axis);
     if (saved > 0 && saved >= mostSaved) shape.unrolledAxis = axis;
     mostSaved = std::max(mostSaved, saved);
   }
-  // A flat vector may span two rows, so what belongs to a row is worked out for each element.
-  // Aligning long rows instead costs only a part of a vector at each end.
-  if (innermost > 0 && !exactQuotient(flat.extent(innermost), traffic.fullVector()) &&
-      flat.estimate(only(innermost)) >= kLongRow && tune("PW_ALIGN", 1)) {
-    const bool perRow = std::ranges::any_of(flat.values, [&](const FlatValue& value) {
-      return value.axes != 0 && (value.axes & only(innermost)) == 0;
-    });
-    if (perRow || shape.vector < traffic.fullVector() || tune("PW_ALIGN", 1) == 2)
-      shape.align = traffic.rowAlignment();
-    if (shape.align) {
-      shape.vector = traffic.fullVector();
-      shape.unrolledAxis = -1;
-    }
-  }
-  const AxisSet unrolled = shape.unrolledAxis < 0 ? flat.allAxes() : only(shape.unrolledAxis);
-  int64_t registers = 0;
-  int64_t heavyBytes = 0;
-  bool repeats = shape.unrolledAxis >= 0;
-  for (const Access& access : traffic.accesses()) {
-    if (access.isStore || (access.axes & unrolled) == 0) continue;
-    const bool spansVector = (access.axes & only(innermost)) != 0;
-    const int64_t bytes = int64_t{traffic.elementBytes(access)} * (spansVector ? shape.vector : 1);
-    registers += ceilDiv(bytes, 4);
-    // A masked load is taken by only some of the threads.
-    if (traffic.isHeavy(access))
-      heavyBytes += flat.values[access.value].op.condition == 1 ? bytes : bytes / 4;
-    repeats = false;
-  }
-
-  const Expr copies = flat.volume(unrolled);
-  if (repeats && copies.isConstant() && copies.constant() <= kMostCopies) {
-    shape.unroll = copies.constant();
-    return shape;
-  }
-  if (large && count(flat.values) < kLongKernel) {
-    int64_t wanted = ceilDiv(tune("PW_BYTES", kBytesPerThread), std::max<int64_t>(heavyBytes, 4));
-    wanted = std::max(
-        wanted,
-        std::min<int64_t>(mostSaved * shape.vector / std::max<int64_t>(heavyBytes, 4) / 2, 4));
-    const int64_t room = std::max<int64_t>(kMostLoadRegisters / std::max<int64_t>(registers, 1), 1);
-    shape.unroll = powerOfTwoAtMost(std::min({wanted, room, flat.estimate(unrolled)}));
-    shape.unroll = tune("PW_UNROLL", shape.unroll);
-    if (copies.isConstant() && copies.constant() < 2 * shape.unroll)
-      shape.unroll = copies.constant();
-  }
+  shape.unroll = chooseUnroll(flat, traffic, device, shape, mostSaved);
   if (shape.unroll == 1) shape.unrolledAxis = -1;
   return shape;
 }

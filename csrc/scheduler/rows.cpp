@@ -4,7 +4,6 @@
 // that is needed again stays on the chip: in the registers of a block or of a cluster if it fits,
 // else in their shared memory. Past that it streams once for each pass.
 #include "scheduler/tools/row_loops.h"
-#include "scheduler/tune.h"
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -13,144 +12,134 @@ namespace {
 
 constexpr int64_t kBlockThreads = 128;  // that short rows are gathered into
 constexpr int64_t kWideThreads = 256;
-constexpr int64_t kHeldRegisters = 32;     // at most, so that three wide blocks fit
-constexpr int64_t kCarriedRegisters = 40;  // past that, passes recompute from the packed loads
+constexpr int64_t kHeldRegisters = 32;  // of a wide block, four of which then fit at once
 constexpr int64_t kOtherRegisters = 32;
+constexpr int64_t kCarriedRegisters = 40;  // past that, passes recompute from the packed loads
+constexpr int64_t kStreamedBytes = 64;     // that a thread asks for at once
 constexpr int64_t kPortableCluster = 8;
 constexpr int64_t kMostNestedSteps = 8;
 
 class RowPlanner {
  public:
   RowPlanner(const FlatFusion& flat, const Reductions& reductions, const Device& device)
-      : flat_(flat), reductions_(reductions), device_(device), traffic_(flat) {
-    vectors_ = describeRows(flat, reductions, traffic_, shape_);
-    vectorBytes_ = fullLoadBytes(flat) * shape_.vector;
-    rows_ = flat.estimate(reductions.kept(flat));
-    const Expr nested = flat.volume(reductions.nested);
-    FUSER_REFUSE_UNLESS(nested.isConstant(), "a nested reduction's extent is not constant");
-    nested_ = nested.constant();
+      : flat_(flat),
+        reductions_(reductions),
+        device_(device),
+        traffic_(flat),
+        vectors_(describeRows(flat, reductions, traffic_, shape_)),
+        vectorBytes_(fullLoadBytes(flat) * shape_.vector),
+        rows_(flat.estimate(reductions.kept(flat))),
+        nested_(flat.estimate(reductions.nested)),
+        wide_(std::min<int64_t>(kWideThreads, device.threadsPerBlock)) {
+    FUSER_REFUSE_UNLESS(flat.volume(reductions.nested).isConstant(),
+                        "a nested reduction's extent is not constant");
+    shape_.clusterIsNested = nested_ > 1;
   }
 
   Proposal plan(SecondKernel second) {
     const bool needsAgain = reductions_.passes > 1;
-    if (!needsAgain || !hold())
+    if (needsAgain && hold()) {
+      shape_.scheduler = "normalization";
+    } else {
       stream(!reductions_.spreadsBack && nested_ == 1 && second == SecondKernel::Allowed);
-    shape_.scheduler = !needsAgain      ? "reduction"
-                       : shape_.streams ? "streaming normalization"
-                                        : "normalization";
-    if (nested_ == 1) {
-      const int64_t together = std::max<int64_t>(
-          std::min<int64_t>(tune("ROW_BLOCK", kBlockThreads), device_.threadsPerBlock) /
-              shape_.threadsX,
-          1);
-      shape_.threadsY = shape_.cluster > 1 || shape_.heldIn == Memory::Shared
-                            ? 1
-                            : std::min(together, powerOfTwoAtLeast(rows_));
+      shape_.scheduler = needsAgain ? "streaming normalization" : "reduction";
     }
     FUSER_REFUSE_UNLESS(nestedSteps() <= kMostNestedSteps,
                         "a nested reduction is too long for a cluster");
+    const int64_t threads =
+        rows_ * shape_.parts * shape_.cluster * shape_.threadsX * shape_.threadsY;
+    if (nested_ == 1 && shape_.cluster == 1 && shape_.heldIn == Memory::Local) {
+      shape_.threadsY = rowsTogether(flat_, reductions_.kept(flat_), shape_,
+                                     std::min<int64_t>(kBlockThreads, device_.threadsPerBlock));
+    }
 
-    const int64_t threads = rows_ * shape_.parts * shape_.cluster * shape_.threadsX *
-                            (nested_ > 1 ? shape_.threadsY : 1);
     const int rereads = shape_.streams ? reductions_.passes - 1 : 0;
-    double cost = traffic_.cost(
+    const double cost = traffic_.cost(
         device_, {.extraBytes = static_cast<double>(rereads * traffic_.readBytes()),
                   .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)});
-    if (shape_.parts > 1) cost += launchCost(device_);
-    return {cost, [shape = shape_, &device = device_](const FlatFusion& taken) {
+    return {cost + (shape_.parts > 1 ? launchCost(device_) : 0),
+            [shape = shape_, &device = device_](const FlatFusion& taken) {
               return scheduleRows(taken, shape, device);
             }};
   }
 
  private:
-  int64_t nestedSteps() const {
-    return ceilDiv(nested_, shape_.threadsY * (shape_.clusterIsNested ? shape_.cluster : 1));
-  }
+  int64_t nestedSteps() const { return ceilDiv(nested_, shape_.threadsY * shape_.cluster); }
 
-  // Whether the GPU would stand partly idle with this many threads for each row.
-  bool starves(int64_t threads) const {
-    return rows_ * threads <
-           int64_t{device_.multiprocessors} * device_.threadsPerMultiprocessor / 8;
-  }
+  // Whether the GPU would stand mostly idle with this many threads for each row.
+  bool starves(int64_t threads) const { return rows_ * threads < residentThreads(device_) / 8; }
 
+  // Three blocks' shares of shared memory fit on a multiprocessor, or as a last resort two.
   bool hold() {
-    const int64_t bytes = vectors_ * vectorBytes_ * nested_;
-    const int64_t inRegisters = tune("ROW_REGBYTES", device_.registersPerMultiprocessor / 2);
-    const int64_t inShared = tune("ROW_SHBYTES", device_.sharedBytesPerMultiprocessor * 5 / 16);
-    const auto blocks = [&](int64_t each) {
-      return nested_ > 1 ? ceilDiv(bytes, each) : powerOfTwoAtLeast(ceilDiv(bytes, each));
-    };
-    const int64_t portable =
-        std::min<int64_t>(device_.blocksPerCluster, tune("ROW_PORTABLE", kPortableCluster));
-
-    if (blocks(inRegisters) <= portable && holdIn(Memory::Local, blocks(inRegisters))) return true;
-    if (blocks(inShared) <= device_.blocksPerCluster && holdIn(Memory::Shared, blocks(inShared)))
-      return true;
-    return blocks(inShared * 3 / 2) <= device_.blocksPerCluster &&
-           holdIn(Memory::Shared, blocks(inShared * 3 / 2));
+    const int64_t inRegisters = device_.registersPerMultiprocessor / 2;
+    const int64_t inShared = device_.sharedBytesPerMultiprocessor * 5 / 16;
+    const int64_t largest = device_.blocksPerCluster;
+    return (spread(inRegisters, std::min(largest, kPortableCluster)) && holdInRegisters()) ||
+           (spread(inShared, largest) && holdInShared()) ||
+           (spread(inShared * 3 / 2, largest) && holdInShared());
   }
 
-  bool holdIn(Memory memory, int64_t cluster) {
-    RowShape& shape = shape_;
-    if (nested_ > 1) {
-      if (cluster > nested_) return false;
-      // Each block takes an equal number of the nested axes' steps, if that can be had.
-      for (int64_t even = std::min<int64_t>(2 * cluster, device_.blocksPerCluster), least = cluster;
-           even >= least; --even) {
-        if (nested_ % even == 0) cluster = even;
-      }
+  // Chooses a cluster, of at most `largest` blocks, in which none holds more than `bytes`.
+  bool spread(int64_t bytes, int64_t largest) {
+    const int64_t least = ceilDiv(vectors_ * vectorBytes_ * nested_, bytes);
+    shape_.cluster = nested_ > 1 ? least : powerOfTwoAtLeast(least);
+    // Each block takes an equal share of the nested axes, if that can be had.
+    for (int64_t even = std::min<int64_t>(2 * least, device_.blocksPerCluster);
+         nested_ > 1 && even >= least; --even) {
+      if (nested_ % even == 0) shape_.cluster = even;
     }
-    shape.cluster = cluster;
-    shape.clusterIsNested = nested_ > 1;
-    shape.heldIn = memory;
+    return least <= largest && shape_.cluster <= (nested_ > 1 ? nested_ : largest);
+  }
+
+  int64_t blockVectors() const {
+    return nested_ > 1 ? vectors_ : ceilDiv(vectors_, shape_.cluster);
+  }
+
+  bool cover(int64_t wanted, int64_t mostUnroll) {
+    if (!coverRow({blockVectors(), wanted, mostUnroll, device_.threadsPerBlock}, shape_))
+      return false;
+    const int64_t share = ceilDiv(nested_, shape_.cluster);
+    shape_.threadsY = ceilDiv(share, ceilDiv(share, timesWithin(wide_, shape_.threadsX)));
+    return nestedSteps() <= kMostNestedSteps;
+  }
+
+  bool holdInRegisters() {
+    shape_.heldIn = Memory::Local;
     // Each load takes a whole register, however narrow.
-    const int64_t registers = std::max<int64_t>(vectorBytes_ / 4, count(fullLoads(flat_)));
-    const int64_t vectors = shape.clusterIsNested ? vectors_ : ceilDiv(vectors_, cluster);
-    const int64_t wide = std::min<int64_t>(tune("ROW_WIDE", kWideThreads), device_.threadsPerBlock);
-    Cover cover{.vectors = vectors, .mostThreads = device_.threadsPerBlock};
-    if (memory == Memory::Shared) {
-      // Weights come from the L2 cache as they are needed, and more threads hide that wait.
-      const bool weighted = std::ranges::any_of(traffic_.accesses(), [&](const Access& access) {
-        return access.axes != flat_.allAxes() && (access.axes & only(count(flat_.axes) - 1)) != 0;
-      });
-      cover.wanted = ceilDiv(vectors, weighted ? 2 * wide : wide);
-      cover.mostUnroll = cover.wanted * 2;
-    } else {
-      // Each further pass makes a row wait longer, so more and lighter threads take over.
-      const int64_t usual = std::max<int64_t>(
-          tune("ROW_REGS", kHeldRegisters / (reductions_.passes > 2 && !shape.align ? 4 : 2)) /
-              std::max<int64_t>(registers, 1),
-          1);
-      cover.mostUnroll =
-          std::max<int64_t>(tune("ROW_MOSTREGS", kHeldRegisters + (shape.align ? 0 : 8)) /
-                                std::max<int64_t>(registers, 1),
-                            1);
-      cover.wanted = starves(cluster * vectors / usual)
-                         ? ceilDiv(vectors, device_.threadsPerBlock / 2)
-                         : std::max(usual, ceilDiv(vectors, wide));
+    const int64_t perVector = std::max<int64_t>(vectorBytes_ / 4, count(fullLoads(flat_)));
+    // Each further pass makes a row wait longer, so more and lighter threads take over.
+    const int64_t usual =
+        timesWithin(kHeldRegisters / (reductions_.passes > 2 && !shape_.align ? 4 : 2), perVector);
+    const int64_t wanted = starves(shape_.cluster * blockVectors() / usual)
+                               ? ceilDiv(blockVectors(), device_.threadsPerBlock / 2)
+                               : std::max(usual, ceilDiv(blockVectors(), wide_));
+    if (!cover(wanted, timesWithin(kHeldRegisters + (shape_.align ? 0 : 8), perVector)))
+      return false;
+
+    const int64_t vectors = shape_.unroll * nestedSteps();
+    const int64_t registers = vectors * perVector;
+    const int64_t carried = vectors * shape_.vector * reductions_.carriedBytes / 4;
+    shape_.recomputes = shape_.align || carried > kCarriedRegisters || registers >= kHeldRegisters;
+    if (registers > 2 * kHeldRegisters) return false;
+    if (registers >= kHeldRegisters) {
+      const int64_t threads = std::max(shape_.threadsX * shape_.threadsY, kBlockThreads);
+      shape_.minimumBlocks = static_cast<int>(device_.registersPerMultiprocessor /
+                                              (threads * (registers + kOtherRegisters)));
     }
-    if (!coverRow(cover, shape)) return false;
-    if (nested_ > 1) {
-      const int64_t each = ceilDiv(nested_, cluster);
-      shape.threadsY = ceilDiv(each, ceilDiv(each, std::max<int64_t>(wide / shape.threadsX, 1)));
-      if (nestedSteps() > kMostNestedSteps) return false;
-    }
-    const int64_t each = shape.unroll * nestedSteps();
-    if (memory == Memory::Shared) {
-      shape.recomputes = true;
-      return each * shape.threadsX * shape.threadsY * vectorBytes_ <=
-             device_.sharedBytesPerBlock * 3 / 4;
-    }
-    const int64_t carried = each * shape.vector * reductions_.carriedBytes / 4;
-    shape.recomputes = shape.align || carried > tune("ROW_CARRIED", kCarriedRegisters) ||
-                       each * registers >= kHeldRegisters;
-    if (each * registers >= kHeldRegisters) {
-      const int64_t threads = shape.threadsX * shape.threadsY;
-      shape.minimumBlocks = static_cast<int>(tune(
-          "ROW_MINB", device_.registersPerMultiprocessor / (std::max(threads, kBlockThreads) *
-                                                            (each * registers + kOtherRegisters))));
-    }
-    return each * registers <= 2 * kHeldRegisters;
+    return true;
+  }
+
+  bool holdInShared() {
+    shape_.heldIn = Memory::Shared;
+    shape_.recomputes = true;
+    // Weights come from the L2 cache as they are needed, and more threads hide that wait.
+    const bool weighted = std::ranges::any_of(traffic_.accesses(), [&](const Access& access) {
+      return access.axes != flat_.allAxes() && (access.axes & only(count(flat_.axes) - 1)) != 0;
+    });
+    const int64_t wanted = ceilDiv(blockVectors(), weighted ? 2 * wide_ : wide_);
+    return cover(wanted, 2 * wanted) &&
+           shape_.unroll * nestedSteps() * shape_.threadsX * shape_.threadsY * vectorBytes_ <=
+               device_.sharedBytesPerBlock * 3 / 4;
   }
 
   void stream(bool maySplit) {
@@ -158,35 +147,29 @@ class RowPlanner {
     shape.streams = shape.recomputes = true;
     shape.heldIn = Memory::Local;
     shape.cluster = shape.threadsY = 1;
-    shape.clusterIsNested = nested_ > 1;
-    shape.minimumBlocks = 0;
-    const int64_t wanted = std::clamp<int64_t>(tune("ST_BYTES", 64) / vectorBytes_, 1, 8);
-    const int64_t wide =
-        std::min<int64_t>(tune("ST_THREADS", kWideThreads), device_.threadsPerBlock);
-    shape.threadsX = std::min(powerOfTwoAtLeast(std::max(ceilDiv(vectors_, wanted),
-                                                         std::min(vectors_, shape.fewestThreads))),
-                              wide);
-    const auto stepsLeft = [&] {
-      return ceilDiv(vectors_, shape.threadsX * shape.cluster * wanted);
-    };
+    const int64_t wanted = std::min<int64_t>(timesWithin(kStreamedBytes, vectorBytes_), 8);
+    const int64_t needed =
+        std::max(ceilDiv(vectors_, wanted), std::min(vectors_, shape.fewestThreads));
+    shape.threadsX = std::min(powerOfTwoAtLeast(needed), wide_);
+    const auto steps = [&] { return ceilDiv(vectors_, shape.threadsX * shape.cluster * wanted); };
 
-    const int64_t resident = int64_t{device_.multiprocessors} * device_.threadsPerMultiprocessor;
+    const int64_t resident = residentThreads(device_);
     const bool worthTwoKernels = static_cast<double>(traffic_.bytes()) > launchCost(device_) / 16;
-    if (maySplit && worthTwoKernels && stepsLeft() > 4 && rows_ * shape.threadsX < resident) {
+    if (maySplit && worthTwoKernels && steps() > 4 && rows_ * shape.threadsX < resident) {
+      // Blocks for four times the GPU, so that the last to finish keep few waiting.
       shape.parts =
-          std::min(stepsLeft(), ceilDiv(resident * tune("ST_WAVES", 4), rows_ * shape.threadsX));
-      shape.parts = ceilDiv(stepsLeft(), ceilDiv(stepsLeft(), shape.parts));
+          ceilDiv(steps(), ceilDiv(steps(), ceilDiv(4 * resident, rows_ * shape.threadsX)));
     } else if (reductions_.passes > 1 || starves(shape.threadsX / 4)) {
       // The more threads share a row, the fewer rows are under way, and the more of a row is still
       // in the cache when the next pass comes.
-      while (shape.threadsX < device_.threadsPerBlock && stepsLeft() > 1) shape.threadsX *= 2;
-      const int64_t most = device_.blocksPerCluster;
-      while (shape.cluster < most && nested_ == 1 && stepsLeft() > 2) shape.cluster *= 2;
+      while (shape.threadsX < device_.threadsPerBlock && steps() > 1) shape.threadsX *= 2;
+      while (shape.cluster < device_.blocksPerCluster && nested_ == 1 && steps() > 2)
+        shape.cluster *= 2;
     }
     if (nested_ > 1) {
-      shape.cluster = std::min<int64_t>(
-          {powerOfTwoAtMost(nested_), device_.blocksPerCluster, kPortableCluster});
-      if (stepsLeft() == 1) shape.cluster = 1;
+      if (steps() > 1)
+        shape.cluster = std::min<int64_t>(
+            {powerOfTwoAtMost(nested_), device_.blocksPerCluster, kPortableCluster});
       shape.threadsY = std::min(powerOfTwoAtLeast(ceilDiv(nested_, shape.cluster)),
                                 device_.threadsPerBlock / shape.threadsX);
     }
@@ -198,10 +181,11 @@ class RowPlanner {
   const Device& device_;
   const Traffic traffic_;
   RowShape shape_;
-  int64_t vectors_ = 0;      // in a row
-  int64_t vectorBytes_ = 0;  // that are loaded for each
-  int64_t rows_ = 0;
-  int64_t nested_ = 1;
+  const int64_t vectors_;      // in a row
+  const int64_t vectorBytes_;  // that are loaded for each
+  const int64_t rows_;
+  const int64_t nested_;
+  const int64_t wide_;
 };
 
 }  // namespace

@@ -1,10 +1,9 @@
 // Row reductions and column sums in one pass: the backward of a norm, with its weight's gradient.
 //
 // As many blocks as the GPU holds at once each walk a fixed share of the rows. A thread keeps its
-// columns for the whole walk, and their sums in registers. A second kernel adds up the blocks'
-// sums.
+// columns for the whole walk, and their sums in registers. It asks the L2 cache for the next
+// row while it works on this one. A second kernel adds up the blocks' sums.
 #include "scheduler/tools/row_loops.h"
-#include "scheduler/tune.h"
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -12,6 +11,7 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kOtherRegisters = 32;
+constexpr int64_t kUsualKeptRegisters = 48;
 constexpr int64_t kMostKeptRegisters = 64;  // with more, the compiler's own needs pass 128
 constexpr int64_t kBlockThreads = 512;
 
@@ -27,73 +27,73 @@ int64_t registersPerVector(const FlatFusion& flat, const Reductions& reductions,
   return registers;
 }
 
+int64_t registersFor(int64_t vectors, int64_t perVector) {
+  return roundUp(vectors * perVector + kOtherRegisters, 8);
+}
+
+// Sets the cluster, threadsX and unroll. One block for a row is best. In a cluster, two blocks on a
+// multiprocessor let one work while the other waits for its peers.
+bool spreadRow(int64_t vectors, int64_t perVector, const Device& device, RowShape& shape) {
+  const auto fits = [&](int64_t cluster, int64_t blocks) {
+    shape.cluster = cluster;
+    for (int64_t most = std::min<int64_t>(kMostKeptRegisters / perVector, 16); most > 0; --most) {
+      const int64_t threads =
+          device.registersPerMultiprocessor / blocks / registersFor(most, perVector);
+      const Cover cover{ceilDiv(vectors, cluster), timesWithin(kUsualKeptRegisters, perVector),
+                        most, std::min<int64_t>(threads, device.threadsPerBlock)};
+      if (coverRow(cover, shape)) return true;
+    }
+    return false;
+  };
+  if (fits(1, 2) || fits(1, 1)) return true;
+  for (const int64_t blocks : {2, 1}) {
+    for (int64_t cluster = 2; cluster <= std::min(device.blocksPerCluster, 8); cluster *= 2) {
+      if (fits(cluster, blocks)) return true;
+    }
+  }
+  return false;
+}
+
+// How many blocks share the rows, of the `resident` that could.
+int64_t countParts(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t resident) {
+  const int64_t steps = ceilDiv(flat.estimate(rows), shape.threadsY);
+  if (shape.align) return timesWithin(std::min(resident, steps), shape.vector) * shape.vector;
+  if (steps <= 4) return 1;
+  if (!flat.volume(rows).isConstant()) return std::min(resident, roundUp(steps, 64));
+  return ceilDiv(steps, ceilDiv(steps, resident));  // no more than even out the last step
+}
+
 }  // namespace
 
 Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
                                const Device& device) {
   const Traffic traffic(flat);
-  RowShape shape{.scheduler = "rows and columns",
-
-                 .prefetches = tune("IO_PREFETCH", 1) != 0};
+  RowShape shape{.scheduler = "rows and columns", .prefetches = true};
   const int64_t vectors = describeRows(flat, reductions, traffic, shape);
   const int64_t perVector = registersPerVector(flat, reductions, shape);
-  const int64_t mostUnroll = std::min<int64_t>(kMostKeptRegisters / perVector, 16);
-  FUSER_REFUSE_UNLESS(mostUnroll > 0, "the column sums would not fit in registers");
+  FUSER_REFUSE_UNLESS(spreadRow(vectors, perVector, device, shape),
+                      "a row's column sums would not fit on the chip");
+  shape.recomputes = shape.unroll > 1;
 
-  // One block for a row is best. In a cluster, two blocks on a multiprocessor let one work while
-  // the other waits for its peers.
-  const auto fits = [&](int64_t cluster, int64_t blocks) {
-    shape.cluster = cluster;
-    for (int64_t most = mostUnroll; most > 0; --most) {
-      const int64_t registers = roundUp(most * perVector + kOtherRegisters, 8);
-      const Cover cover{
-          .vectors = ceilDiv(vectors, cluster),
-          .wanted = tune("IO_UNROLL", std::max<int64_t>(48 / perVector, 1)),
-          .mostUnroll = most,
-          .mostThreads = std::min<int64_t>(device.registersPerMultiprocessor / blocks / registers,
-                                           device.threadsPerBlock)};
-      if (coverRow(cover, shape)) return true;
-    }
-    return false;
-  };
-  bool found = fits(1, 2) || fits(1, 1);
-  for (const int64_t blocks : {2, 1}) {
-    for (int64_t cluster = 2; !found && cluster <= std::min(device.blocksPerCluster, 8);
-         cluster *= 2) {
-      found = fits(cluster, blocks);
-    }
-  }
-  shape.recomputes = tune("IO_RECOMPUTE", shape.unroll > 1) != 0;
-  FUSER_REFUSE_UNLESS(found, "a row's column sums would not fit on the chip");
-
-  const int64_t rows = flat.estimate(reductions.across);
   // Large blocks leave few partial sums. Small ones adapt better if the estimate of registers is
   // off, as it is for scalar loads.
-  const int64_t together =
-      std::min<int64_t>(kBlockThreads / (shape.vector == 1 ? 2 : 1), device.threadsPerBlock) /
-      shape.threadsX;
-  shape.threadsY =
-      shape.cluster > 1 ? 1 : std::clamp<int64_t>(together, 1, powerOfTwoAtLeast(rows));
+  const int64_t block = kBlockThreads / (shape.vector == 1 || shape.align ? 2 : 1);
+  if (shape.cluster == 1) {
+    shape.threadsY = rowsTogether(flat, reductions.across, shape,
+                                  std::min<int64_t>(block, device.threadsPerBlock));
+  }
   const int64_t threads = roundUp(shape.threadsX * shape.threadsY, kWarpSize);
-  const int64_t registers = roundUp(shape.unroll * perVector + kOtherRegisters, 8);
   const int64_t blocks =
-      tune("IO_BLOCKS",
-           std::clamp<int64_t>(device.registersPerMultiprocessor / (threads * registers), 1,
-                               std::min<int64_t>(device.threadsPerMultiprocessor / threads, 8)));
+      std::min<int64_t>({timesWithin(device.registersPerMultiprocessor,
+                                     threads * registersFor(shape.unroll, perVector)),
+                         device.threadsPerMultiprocessor / threads, 8});
   shape.minimumBlocks = static_cast<int>(blocks);
   // A cluster must lie in one group of multiprocessors, and a few are left over in each.
-  const int64_t usable = shape.cluster > 2 ? device.multiprocessors * tune("IO_USABLE", 90) / 100
-                                           : device.multiprocessors;
+  const int64_t usable =
+      shape.cluster > 2 ? device.multiprocessors * 9 / 10 : device.multiprocessors;
   const int64_t batches = flat.estimate(reductions.kept(flat) & ~reductions.across);
-  const int64_t resident = std::max<int64_t>(usable * blocks / shape.cluster / batches, 1);
-  const int64_t steps = ceilDiv(rows, shape.threadsY);
-  shape.parts = steps <= 4 ? 1
-                : flat.volume(reductions.across).isConstant()
-                    ? ceilDiv(steps, ceilDiv(steps, resident))
-                    : std::min(resident, roundUp(steps, 64));
-
-  if (shape.align)
-    shape.parts = std::max<int64_t>(std::min(resident, steps) / shape.vector, 1) * shape.vector;
+  shape.parts = countParts(flat, reductions.across, shape,
+                           timesWithin(usable * blocks, shape.cluster * batches));
 
   const int64_t inFlight = batches * shape.parts * shape.cluster * threads * shape.unroll *
                            shape.vector * fullLoadBytes(flat);

@@ -7,7 +7,6 @@
 #include "scheduler/tools/caching.h"
 #include "scheduler/tools/canvas.h"
 #include "scheduler/tools/traffic.h"
-#include "scheduler/tune.h"
 #include "support/containers.h"
 
 namespace fuser {
@@ -153,7 +152,7 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   }
   if (shape.turned.empty()) return std::nullopt;
 
-  int64_t side = tune("TR_TILE", traffic.fullVector() >= 4 ? 64 : 32);
+  int64_t side = traffic.fullVector() >= 4 ? 64 : 32;
   while (side > kShortestSide &&
          side * side * turnedBytes > device.sharedBytesPerMultiprocessor / 6)
     side /= 2;
@@ -168,8 +167,7 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   }
   const int64_t vectors =
       shape.main.tile * shape.other.tile / std::max(shape.main.vector, shape.other.vector);
-  shape.threads = static_cast<int>(
-      std::min<int64_t>({tune("TR_THREADS", kThreads), device.threadsPerBlock, vectors}));
+  shape.threads = static_cast<int>(std::min<int64_t>({kThreads, device.threadsPerBlock, vectors}));
   return Proposal{traffic.cost(device, {.tiled = true}), [shape](const FlatFusion& taken) {
                     std::vector<ScheduledKernel> kernels;
                     kernels.push_back(schedule(taken, shape));

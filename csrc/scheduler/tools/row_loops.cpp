@@ -196,6 +196,12 @@ bool coverRow(const Cover& cover, RowShape& shape) {
   return best != INFINITY;
 }
 
+int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t threads) {
+  const int64_t most = timesWithin(threads, shape.threadsX);
+  const Expr all = flat.volume(rows);
+  return all.isConstant() ? std::min(most, powerOfTwoAtLeast(all.constant())) : most;
+}
+
 std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape& shape,
                                           const Device& device) {
   const Reductions roles = analyzeReductions(flat);

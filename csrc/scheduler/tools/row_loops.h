@@ -48,6 +48,10 @@ struct Cover {
 };
 bool coverRow(const Cover& cover, RowShape& shape);
 
+// How many of the `rows` a block of up to `threads` takes side by side. If their number is symbolic
+// the answer does not depend on it, so that one kernel serves every batch size.
+int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t threads);
+
 std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape& shape,
                                           const Device& device);
 

@@ -143,9 +143,13 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
   return launchCost(device) + (std::max(moved, arithmetic) + arithmetic / 32) / std::min(busy, 1.0);
 }
 
+int64_t residentThreads(const Device& device) {
+  return int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
+}
+
 // About 2 µs on an H100.
 double launchCost(const Device& device) {
-  return 24.0 * device.multiprocessors * device.threadsPerMultiprocessor;
+  return 24.0 * static_cast<double>(residentThreads(device));
 }
 
 }  // namespace fuser

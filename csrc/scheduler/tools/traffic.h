@@ -1,6 +1,7 @@
 // What a flat fusion moves, how wide its accesses can be, and what that should cost.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "passes/flat_fusion.h"
@@ -53,5 +54,11 @@ class Traffic {
 };
 
 double launchCost(const Device& device);
+// The threads that the whole GPU holds at once.
+int64_t residentThreads(const Device& device);
+// How many times `each` fits in `budget`, and at least once.
+constexpr int64_t timesWithin(int64_t budget, int64_t each) {
+  return std::max<int64_t>(budget / std::max<int64_t>(each, 1), 1);
+}
 
 }  // namespace fuser
