@@ -12,7 +12,9 @@
 namespace fuser {
 namespace {
 
-constexpr int kMostValues = 2048;
+// NVRTC's time grows with the square of a kernel's length, and one this long no longer waits for
+// memory, so a cut costs little.
+constexpr int kMostValues = 256;
 constexpr int kMostBuffers = 256;  // their pointers take half of the 4 KiB for parameters
 constexpr int64_t kLargestIndex = 512;
 

@@ -5,6 +5,7 @@ a comparison or the like. For the others, the program runs again in float64 with
 rounding added at each step, and the spread of the results is the tolerance.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -90,12 +91,15 @@ class Reference:
         self.values[number] = Value(eager, self._versions(wide, eager, scale), exact)
 
     def _evaluate(self, call, operands):
-        tensors = {n: value for n, value in operands.items() if isinstance(value, torch.Tensor)}
-        # A broadcast or a gather can be as large as the product of its operands.
-        if math.prod(max(t.numel(), 1) for t in tensors.values()) > 16 * self._most_elements:
-            self._check_size(
-                call.evaluate(operands | {n: t.to("meta") for n, t in tensors.items()})
-            )
+        # A broadcast or a selection can be as large as the product of its operands.
+        shapes = [value.shape[::-1] for value in operands.values() if isinstance(value, torch.Tensor)]
+        elements = math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1)))
+        if call.op == "index_select.default":
+            source, axis, index = call.args
+            source, index = operands[source.number], operands[index.number]
+            elements = source.numel() // max(source.size(axis), 1) * index.numel()
+        if elements > self._most_elements:
+            raise NoReference
         return self._check_size(call.evaluate(operands))
 
     def _check_size(self, value):
