@@ -38,7 +38,7 @@ def test_the_users_state_is_left_alone(device):
     with assert_fused():
         comparison = torch_fuser.compare(model, x)
     assert comparison.backward and comparison["fuser"].error is None  # it is random
-    assert "aten.addmm" in str(comparison)
+    assert "aten.mm" in str(comparison)
     assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None
     assert torch.equal(state, torch.get_rng_state())
 

@@ -37,3 +37,27 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_script(monkeypatch):
             exec(small.script(), {})
     finally:
         checker.use_device("H100")
+
+
+def test_a_reduction_that_all_rows_share_is_not_shifted_with_them(device):
+    program = """fuser 1
+        %x = tensor dynamic(0, 1, 2)
+        %w = tensor dynamic(2)
+        %y = aten.mul.Tensor(%w, %x)
+        %mean = aten.mean.dim(%w, [-1], True)
+        return %y
+        return %mean"""
+    x, w = torch.randn(2, 2, 33, device=device), torch.randn(1, 1, 33, device=device)
+    with assert_fused():
+        results = torch.ops.fuser.run(program, [x, w], [])
+    torch.testing.assert_close(results, [w * x, w.mean(-1, True)])
+
+
+def test_batch_norm_of_a_transposed_input_has_eagers_strides(device):
+    program = """fuser 1
+        %x = tensor
+        %y, _, _ = aten._native_batch_norm_legit.no_stats(%x, None, None, True, 0.1, 0.25)
+        return %y"""
+    x = torch.randn(3, 4, device=device).t()
+    eager = torch.ops.aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 0.25)[0]
+    torch.testing.assert_close(torch.ops.fuser.run(program, [x], [])[0], eager, check_stride=True)

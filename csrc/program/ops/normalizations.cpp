@@ -224,11 +224,21 @@ void yieldScaled(const Norm& n, const Channels& channels, Term fromMean, Term sc
                n.call.suggestedOrder(n.input));
 }
 
+// CUDA's own kernel keeps the input's order of axes. The CPU's and cuDNN's choose a memory format.
+void requireOneOutputOrder(const Norm& n) {
+  if (!n.call.tracksLayouts()) return;
+  const Shape shape = n.input.shape();
+  const Strided kept{shape, denseStrides(shape, n.call.pointwiseOrder(shape, {n.input}))};
+  FUSER_SUPPORTED(isDense(n.call.sizes, kept, n.call.suggestedOrder(n.input)),
+                  "the layout of eager's result depends on the library that it picks");
+}
+
 // The results, as far as the op has them: the output, the mean, the inverse deviation, and the new
 // running mean and variance.
 void yieldBatchNorm(OpCall& call, bool training) {
   const Norm n(call);
   const Channels channels = channelsOf(n);
+  requireOneOutputOrder(n);
   const auto running = [&](const char* name) { return n.tensor(name, channels.aligned); };
   const auto yieldRunning = [&](const char* name, const Optional& latest) {
     const Term old = running(name);

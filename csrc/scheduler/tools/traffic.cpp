@@ -107,6 +107,20 @@ std::optional<TransformSpec> Traffic::rowAlignment() const {
   const int vector = fullVector();
   if (innermost < 1 || vector == 1 || flat_.estimate(only(innermost)) < int64_t{16} * vector)
     return std::nullopt;
+  // Each row shifts its columns by its own amount, so no result may be shared between the rows.
+  const auto isShared = [&](AxisSet axes) {
+    return (axes & only(innermost)) != 0 && axes != flat_.allAxes();
+  };
+  std::vector<bool> sumsRows;  // such a value is finished by a second kernel, which has no shifts
+  for (const FlatValue& value : flat_.values) {
+    if (value.reduced != 0 && isShared(value.axes | value.reduced)) return std::nullopt;
+    const bool follows =
+        std::ranges::any_of(value.operands, [&](int i) -> bool { return sumsRows[i]; });
+    sumsRows.push_back(follows || (value.reduced & ~only(innermost)) != 0);
+  }
+  for (const FlatStore& store : flat_.stores) {
+    if (isShared(store.axes()) && !sumsRows[store.value]) return std::nullopt;
+  }
   Expr row = 0;
   for (int axis = 0; axis < innermost; ++axis) row = row * flat_.extent(axis) + flat_.axes[axis];
   std::optional<TransformSpec> spec;

@@ -86,6 +86,8 @@ def _show(value):
         return f"[{', '.join(map(_show, value))}]"
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
+    if isinstance(value, torch.memory_format):
+        value = str(value).removeprefix("torch.")
     return f"%{value.number}" if _is_ref(value) else repr(value).replace("'", '"')
 
 

@@ -251,7 +251,8 @@ def normalize(b, x):
             )
         case "group":
             b.call("group_norm", x, b.choice([1, 2, 4]), None, None, 0.25, rounds=True)
-        case _:
+        case _:  # for other layouts, eager's result has strides that differ between devices
+            x = b.call("clone", x, memory_format=torch.contiguous_format)
             b.call(
                 "_native_batch_norm_legit.no_stats",
                 x,
