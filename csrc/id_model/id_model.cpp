@@ -65,6 +65,20 @@ void mapForwardedMerges(IdGraph& graph, const Tensor& tensor, Predicate forwarde
   }
 }
 
+// The IDs whose index says something about which of the tensor's elements is meant.
+Domain tellingIds(const Tensor& tensor) {
+  Domain telling = tensor.logical;
+  std::erase_if(telling, [](const Id* id) { return id->isBroadcast(); });
+  Domain start = tensor.logical;
+  appendAll(start, tensor.extra);
+  for (const Step& step : walk(tensor.transforms, start)) {
+    if (std::ranges::find_first_of(step.from(), telling) != step.from().end()) {
+      appendAll(telling, step.to());
+    }
+  }
+  return telling;
+}
+
 IdGraph buildLoopGraph(const Fusion& fusion) {
   IdGraph graph;
   for (const Tensor* consumer : fusion.sorted()) {
@@ -171,19 +185,26 @@ IdGraph buildPairGraph(const Tensor& producer, const Tensor& consumer, const IdG
   for (int i = 0; i < count(consumer.operands); ++i) {
     if (consumer.operands[i] == &producer) mapOperand(graph, consumer, i, true);
   }
+  addTensor(graph, producer);
+  addTensor(graph, consumer);
+
+  // An extra ID never stands for an axis that tells the producer's elements apart: the op has
+  // decided where that is read, even if it slices the axis down to a broadcast.
   const auto original = [](const Id* id) { return id->cloneOf != nullptr ? id->cloneOf : id; };
+  const Domain telling = tellingIds(producer);
   const auto placeExtras = [&](const Tensor& owner, const Tensor& other) {
     if (owner.extra.empty()) return;
     for (const Id* id : other.allIds()) {
+      const auto isId = [&](const Id* own) { return graph.mapped(own, id); };
       for (const Id* extra : owner.extra) {
-        if (exact.mapped(original(extra), original(id))) graph.map(extra, id);
+        if (exact.mapped(original(extra), original(id)) && std::ranges::none_of(telling, isId)) {
+          graph.map(extra, id);
+        }
       }
     }
   };
   placeExtras(producer, consumer);
   placeExtras(consumer, producer);
-  addTensor(graph, producer);
-  addTensor(graph, consumer);
 
   // Only a broadcast that the other tensor has nothing for is forwarded.
   const auto forwardUnmatched = [&](const Tensor& owner, const Tensor& other) {

@@ -77,7 +77,11 @@ const Indexer::Carried& Indexer::carryOnce(const Step& step, const Indices& from
       return old;
     }
   }
-  const Indices to = carry(step, from);
+  // Under an outer axis of extent 1 a remainder would only wrap what is past the end, and hide that
+  // the index is the same as in a tensor without that axis.
+  const bool passes =
+      step.transform->kind == TransformKind::Merge && !step.forward && step.to()[0]->extent == 1;
+  const Indices to = passes ? Indices{0, from[0]} : carry(step, from);
   return carried_
       .emplace(key, Carried{step.transform, step.forward, from, to, staysInside(step, to)})
       ->second;
@@ -86,7 +90,7 @@ const Indexer::Carried& Indexer::carryOnce(const Step& step, const Indices& from
 const Position& Indexer::position(const Tensor& tensor) {
   if (const auto found = positions_.find(&tensor); found != positions_.end()) return found->second;
   const Nest& nest = promotion_.nest(tensor);
-  Position position;
+  Position position{.loops = nest.loops};
   for (int i = 0; i < count(nest.ids); ++i) {
     const Loop& loop = *nest.loops[i];
     position.ids.emplace_back(nest.ids[i], index(loop));
@@ -133,19 +137,69 @@ const Position& Indexer::position(const Tensor& tensor) {
   return positions_.emplace(&tensor, std::move(position)).first->second;
 }
 
+std::optional<Indices> Indexer::inStep(const Tensor& producer, const Indices& logical,
+                                       const Position& reader) {
+  const Position& own = position(producer);
+  Indices indices;
+  Indices apart;  // of the loops that the two do not share
+  Indices instead;
+  Indices reduced;
+  for (int i = 0; i < count(own.loops); ++i) {
+    const Loop& loop = *own.loops[i];
+    indices.push_back(index(loop));
+    if (loop.isTrivial()) continue;
+    if (promotion_.nest(producer).ids[i]->isReduction()) {
+      reduced.push_back(index(loop));
+    } else if (!isHardware(loop.parallel) && !contains(reader.loops, &loop)) {
+      if (i >= count(reader.loops) || index(*reader.loops[i]).limit() != index(loop).limit()) {
+        return std::nullopt;
+      }
+      apart.push_back(index(loop));
+      instead.push_back(indices.back() = index(*reader.loops[i]));
+    }
+  }
+  const auto moved = [&](const Expr& expr) {
+    return apart.empty() ? expr : substitute(expr, apart, instead);
+  };
+  for (int i = 0; i < producer.rank(); ++i) {
+    if (producer.extent(i) != 1 && moved(own.logical[i]) != logical[i]) return std::nullopt;
+  }
+  // An iteration past the end of a split may land on an element, but computes nothing.
+  for (const Expr& clause : clauses(own.inside)) {
+    const auto isIn = [&](const Expr& symbol) { return dependsOn(clause, symbol); };
+    if (std::ranges::none_of(reduced, isIn) &&
+        both(reader.inside, moved(clause)) != reader.inside) {
+      return std::nullopt;
+    }
+  }
+  return indices;
+}
+
 std::vector<std::optional<Expr>> Indexer::locate(const Tensor& producer, const Indices& logical,
                                                  const Domain& goal, const Position& reader) {
   const Nest& nest = promotion_.nest(producer);
+  const std::optional<Indices> loops =
+      producer.allocation.empty() ? inStep(producer, logical, reader) : std::nullopt;
+  if (loops) {
+    std::vector<std::optional<Expr>> result;
+    for (const Id* id : goal) result.emplace_back(loops->at(indexOf(nest.ids, id)));
+    return result;
+  }
+
   Known known;
   record(known, producer.logical, logical);
   // Any index of an extra ID holds the same value. The reader's own keeps it in its own thread.
   Domain free;
   for (Id* extra : nest.extra) {
-    const auto found = std::ranges::find_if(reader.ids, [&](const auto& entry) {
-      return !extra->isBroadcast() && promotion_.graph().mapped(entry.first, extra);
-    });
-    if (found == reader.ids.end()) free.push_back(extra);
-    known.emplace_back(extra, found == reader.ids.end() ? 0 : found->second);
+    const Expr* own = lookUp(position(producer).ids, extra);
+    const Expr* found = nullptr;
+    for (const auto& [id, value] : reader.ids) {
+      if (extra->isBroadcast() || !promotion_.graph().mapped(id, extra)) continue;
+      // In x[:, None] - x[None, :] the reader has two such IDs.
+      if (found == nullptr || (own != nullptr && value == *own)) found = &value;
+    }
+    if (found == nullptr) free.push_back(extra);
+    known.emplace_back(extra, found == nullptr ? 0 : *found);
   }
   Domain start = producer.logical;
   appendAll(start, nest.extra);

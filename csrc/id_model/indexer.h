@@ -18,6 +18,7 @@ namespace fuser {
 
 // Where a tensor is while its loops run.
 struct Position {
+  std::vector<const Loop*> loops;
   Indices logical;
   Indices root;
   Expr inside = 1;  // the inline predicate: the loops have not run past the tensor
@@ -28,7 +29,7 @@ struct Position {
     Indices from;
     Indices to;
   };
-  std::vector<Move> moves;                     // how the indices came about
+  std::vector<Move> moves;                      // how the indices came about
   std::vector<std::pair<const Id*, Expr>> ids;  // the index of each ID on the way
 };
 
@@ -57,6 +58,9 @@ class Indexer {
     Expr inside;
   };
   const Carried& carryOnce(const Step& step, const Indices& from);
+  // The reader's own loop indices, if the producer computed its element `logical` at those.
+  std::optional<Indices> inStep(const Tensor& producer, const Indices& logical,
+                                const Position& reader);
 
   const LoopPromotion& promotion_;
   std::map<Parallel, Expr> launched_;

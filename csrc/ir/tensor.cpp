@@ -33,7 +33,8 @@ const char* objection(TransformKind kind, const Domain& from) {
   if (from.size() < 2 || kind == TransformKind::Align) return nullptr;
   const bool swizzles = kind == TransformKind::Swizzle || kind == TransformKind::Swizzle2D;
   if (from[0] == from[1]) return "the two axes are the same";
-  if (swizzles && from[1]->isBroadcast()) return "a broadcast cannot be swizzled";
+  if (swizzles && std::ranges::any_of(from, &Id::isBroadcast))
+    return "a broadcast cannot be swizzled";
   if (kind == TransformKind::Swizzle && !isPowerOfTwo(from[1]->extent)) {
     return "the extent of the second must be a power of two";
   }

@@ -33,6 +33,13 @@ Enum parse(const char* noun, const std::string& text, Enum last) {
 DType parseDType(const std::string& text) { return parse("supported dtype", text, DType::Double); }
 Shape toShape(const Integers& sizes) { return {sizes.begin(), sizes.end()}; }
 
+std::string describe(const Tensor& tensor) {
+  std::string text = toString(tensor);
+  if (!tensor.extra.empty()) text += "\n    extra " + toString(tensor.extra);
+  for (const Transform* transform : tensor.transforms) text += "\n    " + toString(*transform);
+  return text;
+}
+
 // Hands out results that Python has allocated.
 class GivenResults final : public Allocator {
  public:
@@ -184,7 +191,7 @@ void bindScheduling(Borrowed<Tensor>& tensor) {
 void bindTensors(py::module_& module) {
   Borrowed<Tensor> tensor(module, "IrTensor");
   tensor.def("name", &Tensor::name)
-      .def("text", [](const Tensor& t) { return toString(t); })
+      .def("text", describe)
       .def("dtype", [](const Tensor& t) { return toString(t.type); })
       .def("shape",
            [](const Tensor& t) {

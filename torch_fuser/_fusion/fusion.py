@@ -1,4 +1,4 @@
-"""The fusion itself: its inputs and outputs, what schedules many tensors at once, and running it."""
+"""The fusion: its inputs and outputs, what schedules many tensors at once, and running it."""
 
 from __future__ import annotations
 

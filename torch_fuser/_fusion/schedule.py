@@ -47,7 +47,7 @@ class Schedulable:
         return self._native.inline_position()
 
     def split(self: Self, axis: int, factor: int, *, outer: bool = False) -> Self:
-        """Makes two axes of one. `factor` is the inner extent, or the outer, and need not divide."""
+        """Makes two axes of one. `factor` is the inner or outer extent, and need not divide."""
         if not 0 < factor <= _LARGEST_FACTOR:
             raise ValueError(
                 f"split({self.name}, axis {axis}): the factor must be from 1 to 2**30, not {factor}"
