@@ -14,6 +14,10 @@ namespace fuser {
 // Runs the passes below, in order.
 void runPasses(Fusion& fusion, const Device& device);
 
+// Turns cat([x, x]) into a repeat, and moves each repeat past the math that does not tell its
+// copies apart: sin(repeat(x)) becomes repeat(sin(x)).
+void moveRepeats(Fusion& fusion);
+
 // Makes one reduction over a tuple out of two that follow each other, the maximum and the sum of a
 // softmax or the mean and the variance of a norm, where a block cannot hold what they reduce.
 void mergeReductions(Fusion& fusion, const Device& device);

@@ -14,6 +14,7 @@ constexpr int64_t kLongestFormula = 96;  // ops and loads, counted as a tree
 constexpr int kMostRegroupings = 5;      // reshapes in a row, each of which can double an index
 constexpr int64_t kCheap = 6;            // instructions
 constexpr int kFewParts = 8;
+constexpr int64_t kFewCopies = 8;  // one thread makes them all, from a value that it computes once
 constexpr int64_t kLargeCat = int64_t{1} << 20;  // elements
 
 // What it takes to compute one element of a tensor from stops and inputs.
@@ -24,6 +25,23 @@ struct Formula {
   bool followsReduction = false;
   std::map<const Tensor*, int64_t> sources;  // each with its bytes
 };
+
+// How often each element of a tensor is used.
+enum class Spread : uint8_t { Once, FewCopies, Widely };
+
+Spread spreadBy(const Tensor& consumer, const Tensor& operand) {
+  const OpKind kind = consumer.op.kind;
+  const bool grows = (kind == OpKind::Math || kind == OpKind::Expand) &&
+                     std::ranges::count_if(consumer.logical, std::not_fn(&Id::isBroadcast)) >
+                         operand.rank() - std::ranges::count(operand.shape(), Expr(1));
+  if (!grows) return Spread::Once;
+  if (kind == OpKind::Math) return Spread::Widely;
+  Expr copies = 1;
+  for (int i = 0; i < operand.rank(); ++i) {
+    if (operand.extent(i) == 1) copies = copies * consumer.extent(i);
+  }
+  return copies.range().high <= kFewCopies ? Spread::FewCopies : Spread::Widely;
+}
 
 bool widens(const Tensor& tensor) {
   return tensor.op.kind == OpKind::Cast &&
@@ -59,7 +77,7 @@ class StopFinder {
     orders_ = naturalOrders(fusion_);
     formulas_.resize(fusion_.tensorCount());
     stops_.homes.resize(fusion_.tensorCount());
-    const std::vector<bool> spread = findSpread(tensors);
+    const std::vector<Spread> spread = findSpread(tensors);
     for (Tensor* tensor : tensors) visit(*tensor, spread[tensor->number]);
     addWrites();
     return std::move(stops_);
@@ -124,18 +142,14 @@ class StopFinder {
     return alike || fusion_.sizes.isLess(kLargeCat, product(cat.shape()));
   }
 
-  // Whether some consumer uses each element many times.
-  std::vector<bool> findSpread(const std::vector<Tensor*>& tensors) const {
-    std::vector<bool> spread(fusion_.tensorCount());
+  std::vector<Spread> findSpread(const std::vector<Tensor*>& tensors) const {
+    std::vector<Spread> spread(fusion_.tensorCount());
     for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
       const Tensor& consumer = **next;
+      const Spread later = passesThrough(consumer) ? spread[consumer.number] : Spread::Once;
       for (const Tensor* operand : consumer.operands) {
-        const OpKind kind = consumer.op.kind;
-        const bool grows = (kind == OpKind::Math || kind == OpKind::Expand) &&
-                           std::ranges::count_if(consumer.logical, std::not_fn(&Id::isBroadcast)) >
-                               operand->rank() - std::ranges::count(operand->shape(), Expr(1));
-        if (grows || (passesThrough(consumer) && spread[consumer.number]))
-          spread[operand->number] = true;
+        Spread& widest = spread[operand->number];
+        widest = std::max({widest, later, spreadBy(consumer, *operand)});
       }
     }
     return spread;
@@ -145,7 +159,7 @@ class StopFinder {
     return fusion_.sizes.atMost(product(tensor.shape())) * byteSize(tensor.type);
   }
 
-  void visit(Tensor& tensor, bool spread) {
+  void visit(Tensor& tensor, Spread spread) {
     Formula& formula = formulas_[tensor.number];
     const OpKind kind = tensor.op.kind;
     if (kind == OpKind::Input) {
@@ -176,11 +190,12 @@ class StopFinder {
     } else {
       addTemporary(tensor);
     }
-    const bool small = kind == OpKind::Reduce || (formula.followsReduction && spread);
+    const bool small =
+        kind == OpKind::Reduce || (formula.followsReduction && spread != Spread::Once);
     formula = {.followsReduction = small, .sources = {{&tensor, bytes(tensor)}}};
   }
 
-  bool isStop(const Tensor& tensor, const Formula& formula, bool spread) const {
+  bool isStop(const Tensor& tensor, const Formula& formula, Spread spread) const {
     if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
       return true;
     const std::vector<Tensor*>& consumers = consumers_[tensor.number];
@@ -191,8 +206,8 @@ class StopFinder {
         consumers.size() == 1 && consumers[0]->op.kind == OpKind::Cast && !widens(*consumers[0]);
     if (passesThrough(tensor) || (narrowsNext && tensor.op.kind != OpKind::Cat)) return false;
     if (formula.length > kLongestFormula) return true;
-    if (spread && !formula.sources.empty() &&
-        (formula.followsReduction || formula.instructions > kCheap)) {
+    if (spread != Spread::Once && !formula.sources.empty() &&
+        (formula.followsReduction || (spread == Spread::Widely && formula.instructions > kCheap))) {
       return true;
     }
     int64_t sourceBytes = 0;
