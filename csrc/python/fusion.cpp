@@ -137,6 +137,15 @@ void bindIds(py::module_& module) {
       .def("copy", [](const IdGraph& graph) { return graph; })
       .def("text", [](const IdGraph& graph) { return toString(graph); })
       .def("groups", &IdGraph::groups, py::return_value_policy::reference)
+      .def("transforms",
+           [](const IdGraph& graph) {
+             std::vector<std::tuple<std::string, Domain, Domain>> all;
+             for (const Transform* t : graph.transforms()) {
+               all.emplace_back(toString(static_cast<const TransformSpec&>(*t)), t->inputs,
+                                t->outputs);
+             }
+             return all;
+           })
       .def("map", &IdGraph::map)
       .def("mapped", &IdGraph::mapped);
 }

@@ -52,5 +52,18 @@ class IdGraph:
     def copy(self) -> IdGraph:
         return IdGraph(self._fusion, self._native.copy())
 
+    def to_mermaid(self) -> str:
+        """A picture of the groups, and of the transforms between them."""
+        lines, node = ["flowchart TD"], {}
+        for group in self.groups():
+            names = [member.name for member in group]
+            node |= dict.fromkeys(names, f"g{names[0][1:]}")
+            extents = " or ".join(map(str, sorted({member.extent for member in group})))
+            lines.append(f'{node[names[0]]}["{" ".join(names)}: {extents}"]')
+        for number, (title, *sides) in enumerate(self._native.transforms()):
+            inputs, outputs = (" & ".join(node[each.name()] for each in side) for side in sides)
+            lines.append(f'{inputs} --> t{number}(["{title}"]) --> {outputs}')
+        return "\n    ".join(lines)
+
     def __repr__(self) -> str:
         return self._native.text()
