@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from helpers import assert_accurate, assert_same_layout, to_float64
+from helpers import DEVICE, assert_accurate, assert_same_layout, to_float64
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -88,12 +88,19 @@ class Recorder(TorchDispatchMode):
 
 
 def is_plain(call):
+    """Whether it has only dtypes that kernels have, and stays on the device under test."""
+    leaves = tree_leaves((call.args, call.kwargs))
+    devices = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+    devices += [tensor.device for tensor in call.tensors if tensor.dim() or not tensor.is_cpu]
+    if {device.type for device in devices or [torch.device("cpu")]} != {DEVICE}:
+        return False
+
     def is_foreign(leaf):
         if torch.is_tensor(leaf):
             return leaf.dtype not in DTYPES or leaf.layout != torch.strided or leaf.is_neg()
         return isinstance(leaf, complex) or (isinstance(leaf, torch.dtype) and leaf not in DTYPES)
 
-    return not any(map(is_foreign, tree_leaves((call.args, call.kwargs))))
+    return not any(map(is_foreign, leaves))
 
 
 def assert_matches(call, found, expected, positions):
