@@ -33,6 +33,10 @@ bool needsWideIndices(const Fusion& fusion) {
     Expr volume = 1;
     for (const Id* id : tensor.logical) volume = volume * id->extent;
     require(less(volume, kNarrowIndexLimit));
+    // A split by a huge factor reaches further past the end than that limit leaves room for.
+    double turns = 1;
+    for (const Id* id : tensor.loop) turns *= static_cast<double>(id->extent.range().low);
+    wide |= turns > 2 * kNarrowIndexLimit;
     if (tensor.op.kind != OpKind::Iota) continue;
     visit(tensor.op.expr, [&](const Expr& part) {
       require(forAll(both(less(part, kNarrowIndexLimit), less(-kNarrowIndexLimit, part)),

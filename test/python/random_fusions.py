@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch_fuser import Fusion
 
 MOST_ELEMENTS = 400
-HARDWARE = ["block_x", "block_y", "thread_x", "thread_x", "thread_y"]
+GRAPHS = ["almost_exact", "almost_exact_split", "broadcast", "permissive"]
+HARDWARE = ["block_x", "block_y", "cluster", "thread_x", "thread_x", "thread_y"]
 
 
 class Case:
@@ -21,11 +22,17 @@ class Case:
         self.generator = torch.Generator().manual_seed(seed)
         self.device = device
         self.dtype = self.random.choice([torch.float32, torch.float32, torch.int16, torch.int64])
-        self.fusion = Fusion()
-        self.inputs, self.expected = [], []
-        self.values = []  # each is (the fusion's tensor, PyTorch's)
-        self.define()
-        self.schedule()
+        while True:
+            self.fusion = Fusion()
+            self.inputs, self.expected = [], []
+            self.values = []  # each is (the fusion's tensor, PyTorch's)
+            self.define()
+            try:
+                self.schedule()
+                return
+            except ValueError as error:
+                if "bytes" not in str(error):  # anything but a lack of memory is a finding
+                    raise
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -134,6 +141,8 @@ class Case:
         for ours, _ in self.values:
             if self.chance(0.25):
                 ours.cache(self.random.choice(["registers", "shared", "shared"]))
+        if self.chance(0.2):
+            self.add_extra_id()
         self.random.choice([self.follow_reference] * 2 + [self.in_lockstep, self.each_alone])()
         for tensor in fusion.tensors:
             if tensor.loop and self.chance(0.15):
@@ -152,6 +161,15 @@ class Case:
                     tensor.inline_at(position)
         for _ in range(self.random.randint(0, 4)):
             self.try_parallel_type()
+
+    def some_id(self):
+        return self.random.choice(self.random.choice(self.fusion.graph().groups()))
+
+    def add_extra_id(self):
+        like = self.some_id()
+        for tensor in self.fusion.tensors:
+            if self.chance(0.7) and iterations(tensor) * like.extent <= 2 * MOST_ELEMENTS:
+                tensor.set_loop_domain([*tensor.loop, tensor.extra_id(like)])
 
     def is_refused(self):
         try:
@@ -204,8 +222,12 @@ class Case:
         if keep:
             self.transform([self.random.choice(tensors)], 2)
         self.transform([reference], 5)
-        kind = self.random.choice([None, None, "almost_exact_split", "almost_exact", "broadcast"])
+        kind = self.random.choice([None] * 3 + GRAPHS)
         graph = kind and self.fusion.graph(kind)
+        for _ in range(6 if graph and self.chance(0.3) else 0):  # false claims must do no harm
+            a, b = self.some_id(), self.some_id()
+            if a.extent == b.extent:
+                graph.map(a, b)
         for tensor in tensors:
             with contextlib.suppress(ValueError):  # a reduction that the reference cuts across
                 self.fusion.schedule_loop_domains_like(
