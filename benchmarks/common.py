@@ -16,6 +16,7 @@ import torch_fuser
 from benchmarks.workers import Job
 
 BACKENDS = ("eager", "inductor", "fuser")
+SYMBOLIC = "fuser-dynamic"  # every size is a symbol; run only on request
 
 
 def find_device() -> torch.device:
@@ -32,7 +33,7 @@ def new_parser(description: str | None, workers: int | None = None) -> argparse.
     )
     add = parser.add_argument
     add("names", nargs="*", help="what to run, with wildcards (default: all)")
-    add("--backends", type=comma_list, default=list(BACKENDS), help="of eager,inductor,fuser")
+    add("--backends", type=comma_list, default=list(BACKENDS), help=f"also: {SYMBOLIC}")
     add(
         "--variant",
         action="append",
@@ -54,8 +55,8 @@ def new_parser(description: str | None, workers: int | None = None) -> argparse.
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     flags = parser.parse_args()
-    if unknown := set(flags.backends) - set(BACKENDS):
-        parser.error(f"unknown backend {unknown.pop()!r}: choose from {', '.join(BACKENDS)}")
+    if unknown := set(flags.backends) - {*BACKENDS, SYMBOLIC}:
+        parser.error(f"unknown backend {unknown.pop()!r}: choose from {(*BACKENDS, SYMBOLIC)}")
     if any("=" not in word for variant in flags.variant for word in variant.split()):
         parser.error("a variant is NAME=VALUE, or several of those with spaces between")
     if flags.workers < 1:
@@ -105,6 +106,8 @@ def compiled(function: Callable[..., Any], backend: str, **settings: Any) -> Cal
         return function
     # One worker compiles one function for many sizes. Past the limit it would run eagerly.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    if backend == SYMBOLIC:
+        return torch.compile(function, backend="fuser", dynamic=True, **settings)
     return torch.compile(function, backend=backend, dynamic=False, **settings)
 
 

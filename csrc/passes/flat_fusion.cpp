@@ -98,6 +98,13 @@ std::vector<int> members(AxisSet set) {
   return axes;
 }
 
+bool inSameRows(const Expr& first, const Expr& second, const Expr& innermostAxis) {
+  if (!dependsOn(first, innermostAxis) || !dependsOn(second, innermostAxis)) return first == second;
+  const Expr gap = substitute(first - second, {innermostAxis}, {0});
+  return gap.isConstant() &&
+         std::abs(gap.constant()) <= innermostAxis.limit().value_or(1).range().low - 1;
+}
+
 AxisSet FlatStore::axes() const {
   AxisSet set = 0;
   for (int i = 0; i < count(layout.strides); ++i) {

@@ -74,6 +74,10 @@ struct FlatFusion {
 
 std::vector<int> members(AxisSet set);
 
+// Whether two addresses in one buffer are less than a row apart, as x's and rotate_half(x)'s are.
+// The second load then finds its memory in a cache.
+bool inSameRows(const Expr& first, const Expr& second, const Expr& innermostAxis);
+
 // Turns a choice between two like computations on masked loads into one computation.
 void mergeBranches(FlatFusion& flat);
 

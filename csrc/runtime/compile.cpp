@@ -45,11 +45,18 @@ std::vector<int> statementsOf(const Fusion& fusion) {
 std::vector<Expr> bytesMoved(const Fusion& fusion) {
   std::vector<Expr> read(fusion.buffers.size());
   std::vector<Expr> moved(fusion.buffers.size());
+  std::vector<std::vector<Expr>> addresses(fusion.buffers.size());
   for (const Tensor* tensor : fusion.sorted()) {
     const Expr elements = product(tensor->shape());
     if (tensor->op.kind == OpKind::Read) {
-      Expr& total = read[tensor->operands[0]->layout.buffer];
-      total = total + elements;
+      const int buffer = tensor->operands[0]->layout.buffer;
+      const Expr innermost = tensor->rank() == 0 ? 0 : tensor->op.symbols[tensor->rank() - 1];
+      const auto covers = [&](const Expr& earlier) {
+        return inSameRows(earlier, tensor->op.expr, innermost);
+      };
+      if (std::ranges::any_of(addresses[buffer], covers)) continue;
+      addresses[buffer].push_back(tensor->op.expr);
+      read[buffer] = read[buffer] + elements;
     } else if (tensor->memory == Memory::Global && tensor->hasLoops()) {
       moved[tensor->layout.buffer] = moved[tensor->layout.buffer] + elements;
     }

@@ -68,7 +68,15 @@ def test_another_pytorch_gives_a_clear_message():
 
 @pytest.mark.slow
 def test_wheel_from_the_sdist_runs_outside_the_checkout(tmp_path):
-    run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT, CMAKE_ARGS="-DFUSER_OPTIMIZATION=-O1")
+    run_python(
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        ROOT,
+        CMAKE_ARGS="-DFUSER_OPTIMIZATION=-O1",
+    )
     (wheel,) = tmp_path.glob("*.whl")
     run_python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
     for name in ("py.typed", "cmake/TorchFuserConfig.cmake", "include/torch_fuser/torch_fuser.h"):

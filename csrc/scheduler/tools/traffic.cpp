@@ -9,6 +9,8 @@ namespace {
 
 // An H100 issues about ten instructions for each byte that it moves; a kernel gets seven of them.
 constexpr double kInstructionsPerByte = 7;
+// That keep the memory busy, for each thread that the GPU could hold.
+constexpr double kBytesInFlightPerThread = 8;
 
 double instructions(const FlatFusion& flat) {
   const AxisSet innermost = flat.axes.empty() ? 0 : only(count(flat.axes) - 1);
@@ -29,19 +31,24 @@ double instructions(const FlatFusion& flat) {
 }  // namespace
 
 Traffic::Traffic(const FlatFusion& flat) : flat_(flat), accesses_(flat.accesses()) {
-  std::map<int, int64_t> readFrom;
-  std::map<int, int64_t> largestRead;
+  const Expr innermost = flat.axes.empty() ? 0 : flat.axes.back();
+  std::map<int, std::vector<const Access*>> reads;  // by buffer
   for (const Access& access : accesses_) {
-    (access.isStore ? writtenBytes_ : readFrom[access.buffer]) += access.bytes;
-    if (!access.isStore)
-      largestRead[access.buffer] = std::max(largestRead[access.buffer], access.bytes);
     mostElements_ = std::max(mostElements_, access.bytes / elementBytes(access));
+    if (access.isStore) {
+      writtenBytes_ += access.bytes;
+    } else if (std::ranges::none_of(reads[access.buffer], [&](const Access* earlier) {
+                 return inSameRows(earlier->address, access.address, innermost);
+               })) {
+      reads[access.buffer].push_back(&access);
+    }
   }
-  // A second read of the same memory finds it in a cache.
-  for (const auto& [index, bytes] : readFrom) {
+  for (const auto& [index, distinct] : reads) {
     const Buffer& buffer = flat.source->buffers[index];
-    const int64_t whole = flat.source->sizes.atMost(product(buffer.sizes)) * byteSize(buffer.type);
-    readBytes_ += std::min(bytes, std::max(whole, largestRead[index]));
+    int64_t bytes = 0;
+    for (const Access* access : distinct) bytes += access->bytes;
+    readBytes_ +=
+        std::min(bytes, flat.source->sizes.atMost(product(buffer.sizes)) * byteSize(buffer.type));
   }
 }
 
@@ -150,11 +157,14 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
                            (access.axes & only(count(flat_.axes) - 1)) != 0;
     if (scattered) moved += 3.0 * static_cast<double>(access.bytes);
   }
-  const double busy =
-      usage.inFlight / static_cast<double>(device.multiprocessors * kBytesInFlight / 2);
-  const double arithmetic = instructions(flat_) / kInstructionsPerByte;
+  // With too little on its way, a kernel waits for memory again and again. The first wait is part
+  // of every launch.
+  const double enough = kBytesInFlightPerThread * static_cast<double>(residentThreads(device));
+  const double busy = std::min(usage.inFlight / enough, 1.0);
+  const double waiting = (static_cast<double>(readBytes_) + usage.extraBytes) / busy - enough;
+  const double arithmetic = instructions(flat_) / kInstructionsPerByte / std::min(4 * busy, 1.0);
   // Arithmetic hides behind memory, but of two equal kernels the one with less is better.
-  return launchCost(device) + (std::max(moved, arithmetic) + arithmetic / 32) / std::min(busy, 1.0);
+  return launchCost(device) + std::max({moved, waiting, arithmetic}) + arithmetic / 32;
 }
 
 int64_t residentThreads(const Device& device) {

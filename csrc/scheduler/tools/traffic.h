@@ -9,9 +9,6 @@
 
 namespace fuser {
 
-// Bytes that a multiprocessor must have on their way to keep the memory busy.
-constexpr int64_t kBytesInFlight = int64_t{32} * 1024;
-
 class Traffic {
  public:
   explicit Traffic(const FlatFusion& flat);

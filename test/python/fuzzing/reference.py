@@ -92,7 +92,9 @@ class Reference:
 
     def _evaluate(self, call, operands):
         # A broadcast or a selection can be as large as the product of its operands.
-        shapes = [value.shape[::-1] for value in operands.values() if isinstance(value, torch.Tensor)]
+        shapes = [
+            value.shape[::-1] for value in operands.values() if isinstance(value, torch.Tensor)
+        ]
         elements = math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1)))
         if call.op == "index_select.default":
             source, axis, index = call.args

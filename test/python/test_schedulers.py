@@ -1,0 +1,169 @@
+"""Each kernel shape, for its structure and then its values.
+
+In the emulator the device is a tiny one, so that small tensors take the paths of large ones. On a GPU
+the tensors are scaled up to take the same paths.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import assert_like_eager, compiled, random
+from helpers import assert_fused
+from workloads import batch_norm_relu, layer_norm, rms_norm, rotate_half
+
+import torch_fuser
+from torch_fuser._library import native
+
+BF16 = torch.bfloat16
+ON_GPU = torch.cuda.is_available()
+WIDER = 8 if ON_GPU else 1  # a multiprocessor holds this many times as much
+MORE = 256 if ON_GPU else 1  # and the whole GPU this many times as many threads
+
+
+@pytest.fixture(autouse=True)
+def tiny_device():
+    native.set_emulated_device("tiny")
+    yield
+    native.set_emulated_device("sm_90")
+
+
+def kernels_of(function, inputs):
+    return torch_fuser.explain(function, *inputs, gpu=None if ON_GPU else "tiny").kernels
+
+
+def check(function, inputs, schedulers):
+    kernels = kernels_of(function, inputs)
+    assert [kernel.scheduler for kernel in kernels] == schedulers
+    assert_like_eager(function, inputs)
+    return [kernel.source for kernel in kernels]
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def by_hand_softmax(x):
+    e = (x - x.amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("function", [softmax, by_hand_softmax])
+@pytest.mark.parametrize(
+    ("width", "scheduler", "has", "lacks"),
+    [
+        (256, "normalization", "loadVector<4>", "openCluster"),
+        (3000, "normalization", "openCluster", "sharedMemory"),
+        (96000, "streaming normalization", "LogSumExp", "sharedMemory"),
+    ],
+)
+def test_a_row_stays_on_the_chip_while_it_fits(function, width, scheduler, has, lacks, device):
+    x = random(8 * WIDER, width * WIDER, device=device, grad=False)
+    (source,) = check(function, [x], [scheduler])
+    assert has in source
+    assert lacks not in source
+
+
+@pytest.mark.gpu
+def test_a_row_past_the_registers_goes_to_shared_memory(device):
+    x = random(64, 200_000, device=device, dtype=BF16, grad=False)
+    (source,) = check(softmax, [x], ["normalization"])
+    assert "copyAsync" in source
+
+
+@pytest.mark.parametrize("width", [131, 1023])
+def test_rows_of_odd_width_are_read_in_vectors(width, device):
+    inputs = [random(200 * MORE, width, device=device, dtype=BF16)]
+    inputs += [random(width, device=device, dtype=BF16) for _ in range(2)]
+    sources = check(layer_norm, inputs, ["normalization", "rows and columns", "outer reduction"])
+    assert all("loadVector<8>" in source and "storeVector<8>" in source for source in sources[:2])
+
+
+@pytest.mark.parametrize("width", [24, 256, 768])
+def test_row_and_column_sums_take_one_pass(width, device):
+    inputs = [random(75 * MORE, width * WIDER, device=device), random(width * WIDER, device=device)]
+    check(rms_norm, inputs, ["normalization", "rows and columns", "outer reduction"])
+
+
+def test_column_sums_within_a_batch_take_the_same_pass(device):
+    def modulated_norm(x, scale):
+        return F.layer_norm(x, x.shape[-1:]) * (1 + scale[:, None])
+
+    inputs = [random(2, 150 * MORE, 64, device=device), random(2, 64, device=device)]
+    check(modulated_norm, inputs, ["normalization", "rows and columns", "outer reduction"])
+
+
+def test_group_norm_reduces_pixels_and_then_channels_in_one_kernel(device):
+    def group_norm(x, weight):
+        return F.silu(F.group_norm(x, 2, weight))
+
+    inputs = [random(4 * WIDER, 8, 16 * WIDER, 16, device=device), random(8, device=device)]
+    assert [k.scheduler for k in kernels_of(group_norm, inputs)][:2] == ["normalization"] * 2
+    assert_like_eager(group_norm, inputs)
+
+
+def test_a_long_sum_is_shared_among_blocks(device):
+    x = random(50_001 * MORE, device=device, grad=False)
+    check(lambda x: (x * x).sum(), [x], ["reduction", "reduction"])
+
+
+def test_batch_norm_takes_its_statistics_in_one_pass(device):
+    x = random(40 * MORE, 8, 7, 9, device=device, grad=False)
+    inputs = [x.contiguous(memory_format=torch.channels_last) + 100]
+    inputs += [random(8, device=device, grad=False) for _ in range(2)]
+    first = kernels_of(batch_norm_relu, inputs)[0]
+    assert first.scheduler.startswith("outer")
+    assert "Welford" in first.source
+    assert_like_eager(batch_norm_relu, inputs)
+
+
+@pytest.mark.parametrize("rows", [5, 24])
+def test_short_columns_are_normalized_in_registers(rows, device):
+    x = random(3 * MORE, rows, 100, device=device)
+    check(lambda x: x.softmax(1), [x], ["outer normalization"] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("shape", [(48, 80), (37, 53)], ids=str)
+def test_tiles_turn_in_swizzled_shared_memory(shape, dtype, device):
+    def turn(x, y):
+        both = x.t() + y
+        return both.contiguous(), (y * 2).t().contiguous(), y - 1
+
+    inputs = [
+        random(*size, device=device, dtype=dtype, grad=False) for size in (shape[::-1], shape)
+    ]
+    (source,) = check(turn, inputs, ["transpose"])
+    assert " ^ " in source
+    assert "syncBlock" in source
+
+
+def test_rotate_half_is_one_more_vector_load(device):
+    inputs = [random(64, 32, device=device, dtype=BF16, grad=False)]
+    (source,) = check(lambda x: x + rotate_half(x), inputs, ["resize"])
+    assert source.count("loadVector<8>") == 2
+    assert "load(" not in source
+
+
+def test_a_refusal_is_explained(device):
+    def both_ways(x):
+        return x.softmax(0).softmax(1)
+
+    inputs = [random(40, 50, device=device, grad=False)]
+    assert "would wait for the column sums" in str(torch_fuser.explain(both_ways, *inputs))
+    assert_like_eager(both_ways, inputs)
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_elements(device):
+    x = torch.randn(2**19 + 8, 4096, device=device, dtype=BF16)
+    weight = torch.randn(4096, device=device, dtype=BF16)
+
+    def three_ways(x, weight):
+        return rms_norm(x, weight), x.flip(0) + 1, x.amax(0)
+
+    with assert_fused():
+        normed, flipped, largest = compiled(three_ways)(x, weight)
+    for rows in (slice(0, 64), slice(-64, None)):
+        torch.testing.assert_close(normed[rows], rms_norm(x[rows], weight), rtol=0.02, atol=0.02)
+    assert torch.equal(flipped, x.flip(0) + 1)
+    assert torch.equal(largest, x.amax(0))
