@@ -112,6 +112,11 @@ TORCH_LIBRARY_IMPL(fuser, Autograd, library) { implementBoth<autogradBoxed>(libr
 // take those too, but every call would pass through it.
 TORCH_LIBRARY_IMPL(fuser, CompositeExplicitAutograd, library) { implementBoth<runBoxed>(library); }
 
+// torch.vmap batches the interpreter's ops.
+TORCH_LIBRARY_IMPL(fuser, FuncTorchBatchedDecomposition, library) {
+  implementBoth<interpretBoxed>(library);
+}
+
 TORCH_LIBRARY_IMPL(fuser, CompositeImplicitAutograd, library) {
   library.impl("_interpret", torch::CppFunction::makeFromBoxedFunction<interpretBoxed>());
 }

@@ -151,6 +151,12 @@ def test_gradients_flow_through_a_direct_call(device):
         assert not fn(x, bias).requires_grad
 
 
+def test_vmap_goes_through_the_interpreter(device):
+    x, bias = torch.randn(3, 4, device=device), torch.randn(4, device=device)
+    y = torch.vmap(lambda row: run(BIAS_GELU, [row, bias], [0.5])[0])(x)
+    torch.testing.assert_close(y, bias_gelu(x, bias, 0.5))
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [

@@ -104,6 +104,7 @@ void fuseGraph(std::shared_ptr<jit::Graph>& graph) {
   } catch (const std::exception& error) {
     if (strictEnabled()) throw;
     ++stats().fallbacks;
+    // Not warn(): the executor holds a lock here, under which Python's must not be taken.
     TORCH_WARN("torch_fuser failed on a TorchScript graph, so it is not fused. The cause: ",
                error.what());
     graph = std::move(untouched);
