@@ -1,0 +1,108 @@
+"""Compile time and memory grow with the size of a program, and memory not with the calls made."""
+
+import ctypes
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+import torch
+from helpers import assert_fused
+
+from torch_fuser._library import native
+
+_texts = itertools.count()
+
+
+def repeated(steps, *lines):
+    """The lines make %x{next} from %x{i}."""
+    body = [line.format(i=i, next=i + 1) for i in range(steps) for line in lines]
+    return ["%x0 = tensor", "%w = tensor", *body, f"return %x{steps}"]
+
+
+def side_by_side(steps):
+    return [
+        *(f"%x{i} = tensor" for i in range(steps)),
+        *(f"%a{i} = aten.neg.default(%x{i})" for i in range(steps)),
+        *(f"%y{i} = aten.tanh.default(%a{i})" for i in range(steps)),
+        *(f"return %y{i}" for i in range(steps)),
+    ]
+
+
+SHAPES = {
+    "chain": lambda steps: repeated(
+        steps, "%a{i} = aten.mul.Tensor(%x{i}, %w)", "%x{next} = aten.relu.default(%a{i})"
+    ),
+    "diamonds": lambda steps: repeated(
+        steps,
+        "%a{i} = aten.mul.Tensor(%x{i}, %w)",
+        "%b{i} = aten.relu.default(%x{i})",
+        "%x{next} = aten.add.Tensor(%a{i}, %b{i})",
+    ),
+    "side by side": side_by_side,
+}
+
+
+class HeapReport(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+_libc = ctypes.CDLL(None)
+pytestmark = pytest.mark.skipif(not hasattr(_libc, "mallinfo2"), reason="needs glibc 2.33")
+
+
+def heap_kib():
+    """What malloc has handed out. Resident memory would hide what is reused from its free lists."""
+    _libc.mallinfo2.restype = HeapReport
+    report = _libc.mallinfo2()
+    return (report.uordblks + report.hblkhd) // 1024
+
+
+def cost_of_compiling(lines):
+    """Seconds and peak KiB of our own work: a first run puts the kernels in the cache."""
+    tensors = [torch.empty(256, 256, device="meta") for line in lines if line.endswith("= tensor")]
+
+    def compile_anew():
+        text = "\n".join(["fuser 1", *lines, f"# {next(_texts)}: a new text has no plans"])
+        start = time.thread_time()
+        assert native.plan_call(text, [], tensors, [], None, "sm_90")
+        return time.thread_time() - start
+
+    compile_anew()
+    before = peak = heap_kib()
+    with ThreadPoolExecutor(1) as pool:
+        seconds = pool.submit(compile_anew)
+        while wait([seconds], timeout=0.01).not_done:
+            peak = max(peak, heap_kib())
+    return seconds.result(), max(peak, heap_kib()) - before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+def test_ten_times_the_ops_cost_at_most_fifteen_times_as_much(shape):
+    seconds, kib = cost_of_compiling(SHAPES[shape](300))
+    more_seconds, more_kib = cost_of_compiling(SHAPES[shape](3000))
+    print(f"{shape}: {seconds:.3f} s and {kib} KiB, then {more_seconds:.3f} s and {more_kib} KiB")
+    assert more_seconds <= 15 * seconds
+    assert more_kib <= 15 * kib
+
+
+@pytest.mark.parametrize("calls", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_memory_stays_flat_over_changing_shapes(calls, device):
+    program = "fuser 1\n%x = tensor\n%y = aten.neg.default(%x)\nreturn %y"
+    storage, sizes = torch.ones(1 << 16, device=device), random.Random(0)
+
+    def call(count):
+        for _ in range(count):
+            shape = sizes.randint(2, 5), sizes.randint(2, 9)
+            x = storage.as_strided(shape, (sizes.randint(9, 9000), 1))  # 290,000 kinds of call
+            torch.ops.fuser.run(program, [x], [])
+
+    call(2000)
+    before = heap_kib()
+    with assert_fused(launches=calls):
+        call(calls)
+    print(f"{calls} calls: {heap_kib() - before} KiB more")
+    assert heap_kib() - before < 1024
