@@ -17,7 +17,6 @@ constexpr int kThreads = 128;
 constexpr int kBytesPerThread = 16;  // loaded before the first use
 constexpr int kMostLoadRegisters = 40;
 constexpr int kMostCopies = 8;
-constexpr int kLongRow = 512;
 constexpr int kLongKernel = 200;  // values; unrolling more would cost compile time and gain nothing
 
 struct PointwiseShape {
@@ -43,8 +42,7 @@ int64_t savedAlong(const FlatFusion& flat, int axis) {
 std::optional<TransformSpec> chooseAlignment(const FlatFusion& flat, const Traffic& traffic,
                                              int vector) {
   const int innermost = count(flat.axes) - 1;
-  if (innermost < 1 || exactQuotient(flat.extent(innermost), traffic.fullVector()) ||
-      flat.estimate(only(innermost)) < kLongRow) {
+  if (innermost < 1 || exactQuotient(flat.extent(innermost), traffic.fullVector())) {
     return std::nullopt;
   }
   const bool perRow = std::ranges::any_of(flat.values, [&](const FlatValue& value) {

@@ -70,12 +70,16 @@ def test_a_row_past_the_registers_goes_to_shared_memory(device):
     assert "copyAsync" in source
 
 
-@pytest.mark.parametrize("width", [131, 1023])
-def test_rows_of_odd_width_are_read_in_vectors(width, device):
-    inputs = [random(200 * MORE, width, device=device, dtype=BF16)]
-    inputs += [random(width, device=device, dtype=BF16) for _ in range(2)]
-    sources = check(layer_norm, inputs, ["normalization", "rows and columns", "outer reduction"])
-    assert all("loadVector<8>" in source and "storeVector<8>" in source for source in sources[:2])
+def test_rows_of_odd_width_are_read_in_vectors(device):
+    native.set_emulated_device("sm_90")
+    inputs = [random(1200, 4099, device=device, dtype=BF16)]
+    inputs += [random(4099, device=device, dtype=BF16) for _ in range(2)]
+    forward, backward, _ = torch_fuser.explain(layer_norm, *inputs).kernels
+    assert backward.scheduler == "rows and columns"
+    for kernel in forward, backward:
+        assert "loadVector<8>" in kernel.source
+        assert "storeVector<8>" in kernel.source
+    assert_like_eager(layer_norm, inputs)
 
 
 @pytest.mark.parametrize("width", [24, 256, 768])

@@ -165,11 +165,12 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
 }  // namespace
 
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
-                     RowShape& shape) {
+                     RowShape& shape, OddRows odd) {
   shape.vector = traffic.vectorElements(reductions.main);
   const bool plainRows = reductions.main == only(count(flat.axes) - 1) && reductions.nested == 0 &&
                          (reductions.across == 0 || sumsWholeColumns(flat, reductions));
-  if (plainRows && shape.vector < traffic.fullVector()) shape.align = traffic.rowAlignment();
+  const bool aligns = odd == OddRows::Align && plainRows && shape.vector < traffic.fullVector();
+  shape.align = aligns ? traffic.rowAlignment() : std::nullopt;
   if (shape.align) shape.vector = traffic.fullVector();
   const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.

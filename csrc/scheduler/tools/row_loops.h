@@ -35,8 +35,9 @@ struct RowShape {
 };
 
 // Sets the vector width and the alignment. Returns the vectors in a row.
+enum class OddRows : uint8_t { Align, Scalar };
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
-                     RowShape& shape);
+                     RowShape& shape, OddRows odd = OddRows::Align);
 
 // Sets threadsX and unroll to cover `vectors` with few idle threads, and with unroll near `wanted`.
 // Returns false if the limits do not allow that.

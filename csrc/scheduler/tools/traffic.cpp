@@ -11,6 +11,8 @@ namespace {
 constexpr double kInstructionsPerByte = 7;
 // That keep the memory busy, for each thread that the GPU could hold.
 constexpr double kBytesInFlightPerThread = 8;
+// In vectors. In a shorter row, nearly every warp would have a ragged end.
+constexpr int64_t kShortestAlignedRow = 64;
 
 double instructions(const FlatFusion& flat) {
   const AxisSet innermost = flat.axes.empty() ? 0 : only(count(flat.axes) - 1);
@@ -112,7 +114,8 @@ int Traffic::vectorElements(AxisSet axes) const {
 std::optional<TransformSpec> Traffic::rowAlignment() const {
   const int innermost = count(flat_.axes) - 1;
   const int vector = fullVector();
-  if (innermost < 1 || vector == 1 || flat_.estimate(only(innermost)) < int64_t{16} * vector)
+  if (innermost < 1 || vector == 1 ||
+      flat_.estimate(only(innermost)) < kShortestAlignedRow * vector)
     return std::nullopt;
   // Each row shifts its columns by its own amount, so no result may be shared between the rows.
   const auto isShared = [&](AxisSet axes) {
