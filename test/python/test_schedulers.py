@@ -1,7 +1,7 @@
 """Each kernel shape, for its structure and then its values.
 
-In the emulator the device is a tiny one, so that small tensors take the paths of large ones. On a GPU
-the tensors are scaled up to take the same paths.
+In the emulator the device is a tiny one, so that small tensors take the paths of large ones. On a
+GPU the tensors are scaled up to take the same paths.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-"""The fusion: its inputs and outputs, what schedules many tensors at once, and running it."""
+"""The fusion itself: its inputs and outputs, scheduling many tensors at once, and running it."""
 
 from __future__ import annotations
 
