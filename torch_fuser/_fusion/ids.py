@@ -54,7 +54,8 @@ class IdGraph:
 
     def to_mermaid(self) -> str:
         """A picture of the groups, and of the transforms between them."""
-        lines, node = ["flowchart TD"], {}
+        lines = ["flowchart TD"]
+        node: dict[str, str] = {}
         for group in self.groups():
             names = [member.name for member in group]
             node |= dict.fromkeys(names, f"g{names[0][1:]}")
