@@ -20,11 +20,12 @@ endif()
 get_filename_component(torch_fuser_TORCH_LIB "${torch_fuser_TORCH_CPU}" DIRECTORY)
 get_filename_component(torch_fuser_TORCH_DIR "${torch_fuser_TORCH_LIB}" DIRECTORY)
 
-# libtorch.so has no symbols to link, but it loads PyTorch's CUDA libraries where there are any.
+# libtorch.so loads PyTorch's CUDA libraries where there are any. libstdc++ must come before it,
+# because it exports copies of parts of std::filesystem, and its remove_all crashes.
 add_library(torch_fuser::torch_fuser INTERFACE IMPORTED)
 set_target_properties(torch_fuser::torch_fuser PROPERTIES
   INTERFACE_COMPILE_FEATURES cxx_std_20
   INTERFACE_INCLUDE_DIRECTORIES
     "${torch_fuser_PACKAGE_DIR}/include;${torch_fuser_TORCH_DIR}/include;${torch_fuser_TORCH_DIR}/include/torch/csrc/api/include"
   INTERFACE_LINK_LIBRARIES
-    "-Wl,--push-state,--no-as-needed;${torch_fuser_PACKAGE_DIR}/libtorch_fuser.so;${torch_fuser_TORCH_LIB}/libtorch.so;${torch_fuser_TORCH_CPU};${torch_fuser_TORCH_LIB}/libc10.so;-Wl,--pop-state")
+    "-Wl,--push-state,--no-as-needed;stdc++;${torch_fuser_PACKAGE_DIR}/libtorch_fuser.so;${torch_fuser_TORCH_LIB}/libtorch.so;${torch_fuser_TORCH_CPU};${torch_fuser_TORCH_LIB}/libc10.so;-Wl,--pop-state")
