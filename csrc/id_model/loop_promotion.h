@@ -5,10 +5,10 @@
 //
 //   split(merge(n, b))  with  split(merge(N, M))  gives  split(merge(n, M'))
 //
-// where M' is an extra ID cloned from M. The inner part of that split is then promoted too, although
-// it is not inlined, by replaying what was done to it. Loops are settled from the outside in. The
-// fusion is not changed: each tensor gets a Nest, which is the loop domain it would have been given
-// by a scheduler that spelled everything out.
+// where M' is an extra ID cloned from M. The inner part of that split is then promoted too,
+// although it is not inlined, by replaying what was done to it. Loops are settled from the outside
+// in. The fusion is not changed: each tensor gets a Nest, which is the loop domain it would have
+// been given by a scheduler that spelled everything out.
 #pragma once
 
 #include <map>

@@ -29,8 +29,8 @@ class Expr {
   enum class Kind : uint8_t {
     Constant,
     Symbol,
-    Sum,       // constant() plus each operand times its coefficient
-    Product,   // of two or more operands, none a constant, a sum or a product
+    Sum,      // constant() plus each operand times its coefficient
+    Product,  // of two or more operands, none a constant, a sum or a product
     Div,
     Mod,
     Max,
@@ -97,7 +97,8 @@ std::optional<Expr> exactQuotient(const Expr& a, const Expr& b);
 int64_t alignment(const Expr& value, int64_t limit);
 
 // Replaces each of `symbols` by the value at its position.
-Expr substitute(const Expr& expr, const std::vector<Expr>& symbols, const std::vector<Expr>& values);
+Expr substitute(const Expr& expr, const std::vector<Expr>& symbols,
+                const std::vector<Expr>& values);
 int64_t evaluate(const Expr& expr, const std::function<int64_t(const Expr& symbol)>& valueOf);
 // Calls `visitor` on each distinct part of the expression, operands first.
 void visit(const Expr& expr, const std::function<void(const Expr&)>& visitor);

@@ -1,7 +1,7 @@
 // The factories that make tensors. Each checks its operands and throws a UserError that names them.
 //
-// Nothing here promotes types. Axes count from 0. An axis of extent 1 is a broadcast. A factory that
-// would change nothing returns its operand.
+// Nothing here promotes types. Axes count from 0. An axis of extent 1 is a broadcast. A factory
+// that would change nothing returns its operand.
 #pragma once
 
 #include <vector>

@@ -130,7 +130,8 @@ class Tensor {
 
  private:
   int wrapAxis(const char* action, int position) const;
-  void replaceAxes(const char* action, const std::vector<int>& positions, const TransformSpec& spec);
+  void replaceAxes(const char* action, const std::vector<int>& positions,
+                   const TransformSpec& spec);
 };
 
 // For each logical axis of the operand, the consumer's root axis that it is or meets, or -1: an

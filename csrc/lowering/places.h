@@ -30,7 +30,8 @@ class Places {
 
   Storage storageOf(const Tensor& tensor) const;
   Place target(const Tensor& tensor, const Expr& inside);
-  Place read(const Tensor& consumer, const Tensor& producer, const Indices& logical, const Expr& condition);
+  Place read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
+             const Expr& condition);
   void requireReachable(const Tensor& consumer, const Tensor& producer, const Indices& logical);
   Expr flatIndex(const Tensor& tensor, const std::vector<std::optional<Expr>>& indices) const;
   // Holds in one of the threads or blocks that compute the same element.

@@ -2,7 +2,8 @@
 //
 // The largest of them lends its axes. Their symbols then travel along the graph in both directions,
 // through whatever keeps an axis whole. Where y = x.view(6, 4) is lent [p0, p1], x of [24] is at
-// [4 * p0 + p1], and x.view(2, 12) at [p0 / 3, 4 * (p0 % 3) + p1], until p0 is refined into two axes.
+// [4 * p0 + p1], and x.view(2, 12) at [p0 / 3, 4 * (p0 % 3) + p1], until p0 is refined into two
+// axes.
 #pragma once
 
 #include <unordered_map>
@@ -17,7 +18,8 @@ class Placement {
  public:
   // `cone` is every tensor that the kernel reads or computes, producers first, and `computed` tells
   // them apart. `anchors` are those that need a place. Throws a Refusal if one gets none.
-  Placement(const std::vector<const Tensor*>& cone, const std::function<bool(const Tensor*)>& computed,
+  Placement(const std::vector<const Tensor*>& cone,
+            const std::function<bool(const Tensor*)>& computed,
             const std::vector<const Tensor*>& anchors);
 
   const Indices& axes() const { return axes_; }

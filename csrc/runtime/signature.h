@@ -30,7 +30,8 @@ struct ArgumentSource {
 class Binding {
  public:
   // Adds the call's inputs to the fusion, with symbols for the entries that are `dynamic`.
-  Binding(const Call& call, const Signature& signature, const std::vector<bool>& dynamic, Fusion& fusion);
+  Binding(const Call& call, const Signature& signature, const std::vector<bool>& dynamic,
+          Fusion& fusion);
 
   std::vector<Tensor*> tensors;
   std::vector<ScalarInput> scalars;
@@ -45,8 +46,10 @@ class Binding {
     int64_t multiple = 1;
   };
   Expr newSymbol(Sizes& sizes, int entry, int64_t value, int64_t multiple, int64_t least);
-  void bindSizes(const Call& call, const Signature& signature, const std::vector<bool>& dynamic, Sizes& sizes);
-  void bindStrides(const TensorArgument& tensor, int firstSize, const std::vector<bool>& dynamic, Sizes& sizes);
+  void bindSizes(const Call& call, const Signature& signature, const std::vector<bool>& dynamic,
+                 Sizes& sizes);
+  void bindStrides(const TensorArgument& tensor, int firstSize, const std::vector<bool>& dynamic,
+                   Sizes& sizes);
 
   std::vector<Expr> entries_;
   std::vector<Symbol> symbols_;

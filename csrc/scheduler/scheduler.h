@@ -1,7 +1,7 @@
 // Choosing how a flat fusion runs on the GPU.
 //
-// A scheduler states a mapping from threads to elements, by transforming, parallelizing, caching and
-// inlining tensors. It prints no CUDA, and knows no op by its name.
+// A scheduler states a mapping from threads to elements, by transforming, parallelizing, caching
+// and inlining tensors. It prints no CUDA, and knows no op by its name.
 #pragma once
 
 #include <functional>

@@ -1,9 +1,9 @@
 // The tensors at which a fusion may be cut.
 //
 // Whatever lies between stops is never stored: each kernel that needs it computes it. A stop is a
-// result, a reduction, a value that is spread over a larger tensor, one that costs more to recompute
-// than to store, or one whose formula has grown too long. Each, with what lies above it up to other
-// stops, is a kernel that some scheduler accepts.
+// result, a reduction, a value that is spread over a larger tensor, one that costs more to
+// recompute than to store, or one whose formula has grown too long. Each, with what lies above it
+// up to other stops, is a kernel that some scheduler accepts.
 #pragma once
 
 #include <optional>

@@ -35,8 +35,8 @@ struct InternalError : std::logic_error {
 }  // namespace fuser
 
 // Macros, so that the message is built only on failure.
-#define FUSER_REQUIRE(Error, condition, ...)                 \
-  do {                                                       \
+#define FUSER_REQUIRE(Error, condition, ...)                  \
+  do {                                                        \
     if (!(condition)) throw Error(::fuser::str(__VA_ARGS__)); \
   } while (false)
 #define FUSER_CHECK(condition, ...) FUSER_REQUIRE(::fuser::UserError, condition, __VA_ARGS__)

@@ -24,7 +24,8 @@ std::vector<int> furthestInlinePositions(const Fusion& fusion,
 
 void inlineMost(Fusion& fusion, Invariants invariants = Invariants::Recompute);
 
-// Throws a UserError that names the axis if the tensor cannot go that far. -1 is past the last axis.
+// Throws a UserError that names the axis if the tensor cannot go that far. -1 is past the last
+// axis.
 void inlineAt(Tensor& tensor, int position);
 
 }  // namespace fuser

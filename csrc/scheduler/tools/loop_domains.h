@@ -14,9 +14,10 @@ enum class StartFrom : uint8_t {
 };
 
 // Gives each tensor a loop domain that `graph` maps with `reference`, position by position. IDs
-// that the tensor has are reused, and the transforms that it lacks are replayed, forward or backward.
-// An axis that only the reference has becomes an extra ID: a real one if it is merged with the
-// tensor's axes, else a broadcast, which costs no loop. Axes that only the tensor has go last.
+// that the tensor has are reused, and the transforms that it lacks are replayed, forward or
+// backward. An axis that only the reference has becomes an extra ID: a real one if it is merged
+// with the tensor's axes, else a broadcast, which costs no loop. Axes that only the tensor has go
+// last.
 //
 // With the reference split(merge(N, M), 32), a tensor [n] gets split(merge(n, M'), 32).
 //
