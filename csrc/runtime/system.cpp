@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <link.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -10,6 +11,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 #include <sstream>
 #include <system_error>
@@ -65,8 +67,12 @@ TemporaryFolder::TemporaryFolder() {
 }
 
 TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  // Not fs::remove_all: libtorch.so exports a copy of it that crashes, and may be linked first.
+  const auto removeOne = [](const char* path, const struct stat*, int, FTW*) {
+    return std::remove(path);
+  };
+  constexpr int kOpenFolders = 8;
+  nftw(path_.c_str(), removeOne, kOpenFolders, FTW_DEPTH | FTW_PHYS);
 }
 
 fs::path TemporaryFolder::write(const std::string& name, std::string_view bytes) const {
