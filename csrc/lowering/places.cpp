@@ -160,11 +160,13 @@ void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
                   ", is reduced across blocks, which never wait for each other: use a cluster");
       continue;
     }
-    if (!needed[i] || loop.isTrivial() || *needed[i] == indexer_.index(loop)) continue;
+    if (loop.isTrivial() || needed[i] == indexer_.index(loop)) continue;
+    // Where any copy would do, the one that is read is the first thread's.
     if (isThread(loop.parallel) && producer.memory == Memory::Shared) {
       crosses = true;
       continue;
     }
+    if (!needed[i]) continue;
     FUSER_CHECK(!isHardware(loop.parallel) && !shared, consumer.name(), " needs an element of ",
                 producer.name(), " that another ",
                 isBlock(loop.parallel)    ? "block"
