@@ -72,9 +72,9 @@ lint:
 	$(BIN)/mypy
 
 # clang-tidy cannot read GCC's precompiled headers, so it gets a configuration of its own.
-TIDY_FILES ?= $(shell find csrc -name '*.cpp')
+TIDY_FILES ?= $(shell find csrc test/cpp -name '*.cpp')
 tidy:
-	@$(CONFIGURE) -B build/tidy -DFUSER_BUILD_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	@$(CONFIGURE) -B build/tidy -DFUSER_BUILD_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	echo $(TIDY_FILES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/tidy --quiet
 
 format:

@@ -1,5 +1,7 @@
 #include "scheduler/tools/caching.h"
 
+#include <algorithm>
+
 #include "ir/ops.h"
 #include "support/error.h"
 
