@@ -72,7 +72,15 @@ def test_a_fork_while_another_thread_compiles():
         assert torch.equal(ops[2][0](x), ops[2][1](x))
 
 
-def test_ctrl_c_during_a_compile_leaves_the_op_working(device):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_during_a_compile_leaves_the_op_working(device, interruptible):
     fused, eager = new_op()
     x = torch.ones(4, 96, device=device)
     with pytest.raises(KeyboardInterrupt):
