@@ -33,6 +33,18 @@ void record(Known& known, const Domain& domain, const Indices& values) {
   }
 }
 
+bool overlap(const Domain& a, const Domain& b) {
+  return std::ranges::find_first_of(a, b) != a.end();
+}
+
+// With 0 for each of `unbounded` that is past its end.
+Indices bounded(Indices values, const Domain& domain, const Domain& unbounded) {
+  for (int i = 0; i < count(domain); ++i) {
+    if (contains(unbounded, domain[i])) values[i] = values[i] * less(values[i], domain[i]->extent);
+  }
+  return values;
+}
+
 bool sameExtents(const Domain& a, const Domain& b) {
   return std::ranges::equal(a, b, {}, &Id::extent, &Id::extent);
 }
@@ -108,9 +120,7 @@ const Position& Indexer::position(const Tensor& tensor) {
     // What happens to broadcasts and extra IDs alone says nothing about where the tensor ends.
     Domain real = tensor.logical;
     std::erase_if(real, [](const Id* id) { return id->isBroadcast(); });
-    const auto matters = [&](const Step& step) {
-      return std::ranges::find_first_of(step.to(), real) != step.to().end();
-    };
+    const auto matters = [&](const Step& step) { return overlap(step.to(), real); };
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
       if (matters(*step)) appendAll(real, step->from());
     }
@@ -118,7 +128,11 @@ const Position& Indexer::position(const Tensor& tensor) {
       const Carried& carried = carryOnce(step, valuesOf(position.ids, step.from(), tensor));
       position.moves.push_back({step, carried.from, carried.to});
       record(position.ids, step.to(), carried.to);
-      if (matters(step)) position.inside = both(position.inside, carried.inside);
+      if (matters(step)) {
+        position.inside = both(position.inside, carried.inside);
+      } else if (carried.inside != 1 || overlap(step.from(), position.unbounded)) {
+        appendAll(position.unbounded, step.to());
+      }
     }
   };
   Domain goal = tensor.logical;
@@ -189,17 +203,20 @@ std::vector<std::optional<Expr>> Indexer::locate(const Tensor& producer, const I
   Known known;
   record(known, producer.logical, logical);
   // Any index of an extra ID holds the same value. The reader's own keeps it in its own thread.
+  // The reader may run past that ID's end. The producer has been there only by the same steps.
   Domain free;
+  Domain unbounded;
   for (Id* extra : nest.extra) {
     const Expr* own = lookUp(position(producer).ids, extra);
-    const Expr* found = nullptr;
-    for (const auto& [id, value] : reader.ids) {
-      if (extra->isBroadcast() || !promotion_.graph().mapped(id, extra)) continue;
+    const Known::value_type* found = nullptr;
+    for (const auto& entry : reader.ids) {
+      if (extra->isBroadcast() || !promotion_.graph().mapped(entry.first, extra)) continue;
       // In x[:, None] - x[None, :] the reader has two such IDs.
-      if (found == nullptr || (own != nullptr && value == *own)) found = &value;
+      if (found == nullptr || (own != nullptr && entry.second == *own)) found = &entry;
     }
     if (found == nullptr) free.push_back(extra);
-    known.emplace_back(extra, found == nullptr ? 0 : *found);
+    if (found != nullptr && contains(reader.unbounded, found->first)) unbounded.push_back(extra);
+    known.emplace_back(extra, found == nullptr ? 0 : found->second);
   }
   Domain start = producer.logical;
   appendAll(start, nest.extra);
@@ -211,8 +228,14 @@ std::vector<std::optional<Expr>> Indexer::locate(const Tensor& producer, const I
       return move.step.forward != step.forward && move.to == from &&
              equalTransforms(*move.step.transform, *step.transform);
     });
-    record(known, step.to(),
-           undone != reader.moves.end() ? undone->from : carryOnce(step, from).to);
+    if (undone == reader.moves.end()) {
+      record(known, step.to(), carryOnce(step, bounded(from, step.from(), unbounded)).to);
+    } else {
+      record(known, step.to(), undone->from);
+      for (int i = 0; i < count(step.to()); ++i) {
+        if (contains(reader.unbounded, undone->step.from()[i])) unbounded.push_back(step.to()[i]);
+      }
+    }
     if (std::ranges::all_of(step.from(), [&](const Id* id) { return contains(free, id); })) {
       appendAll(free, step.to());
     }
@@ -220,7 +243,8 @@ std::vector<std::optional<Expr>> Indexer::locate(const Tensor& producer, const I
   std::vector<std::optional<Expr>> result;
   for (Id* id : goal) {
     const bool decided = !id->isBroadcast() && !contains(free, id);
-    result.push_back(decided ? std::optional(valuesOf(known, {id}, producer)[0]) : std::nullopt);
+    result.emplace_back();
+    if (decided) result.back() = bounded(valuesOf(known, {id}, producer), {id}, unbounded)[0];
   }
   return result;
 }

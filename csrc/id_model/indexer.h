@@ -31,6 +31,7 @@ struct Position {
   };
   std::vector<Move> moves;                      // how the indices came about
   std::vector<std::pair<const Id*, Expr>> ids;  // the index of each ID on the way
+  Domain unbounded;  // those of them that may be past their end where `inside` holds
 };
 
 class Indexer {
