@@ -106,7 +106,9 @@ class Specializations:
             else arg
             for index, arg in enumerate(args)
         ]
-        compiled = self._compiler(self._function, fakes, mode)
+        # The caller may be autograd's thread for this GPU, which cannot help while it waits for us.
+        with torch.autograd.set_multithreading_enabled(False):
+            compiled = self._compiler(self._function, fakes, mode)
         if not symbolic:
             return _Variant(_extents(args).__eq__, compiled)
         shapes: Any = mode.shape_env
