@@ -18,6 +18,9 @@ bool sameSpec(const TransformSpec& a, const TransformSpec& b) { return a == b; }
 
 bool mapsBackward(const Transform& a, const Transform& b) {
   if (a.kind == TransformKind::Merge) {
+    // Through broadcasts, a merge of 4 elements can be mapped with one of 16 that has more steps.
+    const Expr growth = a.outputs[0]->extent - b.outputs[0]->extent;
+    if (growth.isConstant() && growth != 0) return false;
     return alike(a.inputs[0], b.inputs[0]) || alike(a.inputs[1], b.inputs[1]);
   }
   return std::ranges::equal(a.inputs, b.inputs, alike);

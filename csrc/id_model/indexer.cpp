@@ -75,6 +75,11 @@ Expr Indexer::launched(Parallel hardware) const {
   return found == launched_.end() ? 1 : found->second;
 }
 
+Expr Indexer::takesPart(const Loop& loop) const {
+  const bool all = !isHardware(loop.parallel) || launched(loop.parallel) == loop.promotion->extent;
+  return all ? 1 : less(index(loop), loop.promotion->extent);
+}
+
 Expr Indexer::index(Parallel hardware) const {
   constexpr std::array kNames = {"", "bx", "by", "rank", "tx", "ty"};
   return Expr::index(kNames.at(static_cast<size_t>(hardware)), launched(hardware));
@@ -106,9 +111,7 @@ const Position& Indexer::position(const Tensor& tensor) {
   for (int i = 0; i < count(nest.ids); ++i) {
     const Loop& loop = *nest.loops[i];
     position.ids.emplace_back(nest.ids[i], index(loop));
-    if (isHardware(loop.parallel) && launched(loop.parallel) != loop.promotion->extent) {
-      position.inside = both(position.inside, less(index(loop), loop.promotion->extent));
-    }
+    position.inside = both(position.inside, takesPart(loop));
   }
   const auto advance = [&](const Domain& goal) {
     Domain start;

@@ -43,6 +43,8 @@ class Indexer {
   // The symbol of a hardware type, or 0 if it is not used, and how many of it are launched.
   Expr index(Parallel hardware) const;
   Expr launched(Parallel hardware) const;
+  // False in the threads or blocks that are launched past the end of the loop.
+  Expr takesPart(const Loop& loop) const;
 
   const Position& position(const Tensor& tensor);
   // The indices that the producer's IDs `goal` had when it computed its element `logical`, as seen

@@ -166,7 +166,9 @@ void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
       crosses = true;
       continue;
     }
-    if (!needed[i]) continue;
+    // A thread or block has a copy of its own, unless more are launched than this loop has.
+    const Expr& inside = indexer_.position(consumer).inside;
+    if (!needed[i] && both(inside, indexer_.takesPart(loop)) == inside) continue;
     FUSER_CHECK(!isHardware(loop.parallel) && !shared, consumer.name(), " needs an element of ",
                 producer.name(), " that another ",
                 isBlock(loop.parallel)    ? "block"

@@ -36,6 +36,9 @@ def test_random_schedules(first, device):
     "seed",
     [
         pytest.param(163, id="a shared tensor that the first thread writes"),
+        pytest.param(6056, id="merges that are mapped only through a broadcast"),
+        pytest.param(9277, id="threads past the end of a promoted loop"),
+        pytest.param(16324, id="threads past the end of an extra ID"),
         pytest.param(2953, id="a reader that runs past the end of an extra ID"),
     ],
 )
