@@ -20,6 +20,7 @@ from torch_fuser._fx.partition import partition
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.plans import plan_calls
 from torch_fuser._fx.regions import FusedGraph
+from torch_fuser._fx.resampling import upsampling_whole
 from torch_fuser._fx.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.simplify import remove_identities
 from torch_fuser._library import native
@@ -100,7 +101,7 @@ def trace_and_compile(
         guess_tangent_strides_as_outputs=True,
     )
     try:
-        with settings, inlining_ops():
+        with settings, inlining_ops(), upsampling_whole():
             compiled = aot_module_simplified(
                 module,  # type: ignore[arg-type]
                 inputs,

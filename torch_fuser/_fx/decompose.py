@@ -24,6 +24,7 @@ from torch_fuser._fx.nodes import (
 )
 from torch_fuser._fx.norms import NORMS
 from torch_fuser._fx.random import dropout_backward
+from torch_fuser._fx.resampling import UPSAMPLING
 from torch_fuser._fx.rewrite import CONVERT, Function, Rewriter
 
 _OURS: dict[Any, Function] = {
@@ -38,7 +39,10 @@ _LIBRARY_OPS = (
     *(aten.embedding_dense_backward, aten.im2col, aten.col2im, aten.avg_pool2d_backward),
     *(aten.index_add, aten.index_copy, aten.index_fill, aten.unfold_backward),
 )
-_MORE_OPS = (aten.linalg_vector_norm, aten.threshold, aten.hardtanh, aten.elu, aten.full_like)
+_MORE_OPS = (
+    *(aten.linalg_vector_norm, aten.threshold, aten.hardtanh, aten.elu, aten.full_like),
+    *UPSAMPLING,
+)
 
 
 @functools.cache

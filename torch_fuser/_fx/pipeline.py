@@ -10,9 +10,12 @@ from torch_fuser._fx.mutation import restore_writes
 from torch_fuser._fx.nodes import tensors_of
 from torch_fuser._fx.random import rewrite_random_ops
 from torch_fuser._fx.regions import FusedGraph, fuse_regions
+from torch_fuser._fx.resampling import rewrite_linear_gradients, rewrite_windows
 from torch_fuser._fx.rewrite import Rewriter
+from torch_fuser._fx.scatters import rewrite_scatters
 from torch_fuser._fx.simplify import merge_duplicates, remove_dead_code, shorten_views
 from torch_fuser._fx.sizes import compute_sizes_from_inputs
+from torch_fuser._fx.strided import rewrite_strided
 from torch_fuser._options import Options
 
 
@@ -27,7 +30,11 @@ def rewrite(module: GraphModule, options: Options) -> None:
     remove_dead_code(graph)
     rewrite_random_ops(rewriter)
     rewrite_cross_entropy(rewriter)
+    rewrite_windows(rewriter)
+    rewrite_linear_gradients(rewriter)
+    rewrite_scatters(rewriter)
     decompose(rewriter)
+    rewrite_strided(rewriter)
     forget_pooled_inputs(rewriter)
     remove_dead_code(graph)
     if not options.eager_rounding:

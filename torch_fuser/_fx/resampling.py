@@ -1,0 +1,188 @@
+"""Upsampling, and average pooling over windows that tile the image.
+
+Left to itself, PyTorch traces an upsampling as gathers. Their gradients are accumulating scatters,
+which sort their indices and take many times as long as eager's backward.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_fuser._fx.nodes import argument, aten, hint, numel, refusal, value
+from torch_fuser._fx.rewrite import Rewriter, narrow, widen
+
+_NEAREST = [
+    getattr(aten, f"{kind}{rank}d")
+    for kind in ("upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+]
+_LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
+UPSAMPLING = [*_NEAREST, *_LINEAR, aten.upsample_bicubic2d]
+_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+
+def _with_sizes(op: Any, x: Tensor, sizes: Any, *rest: Any) -> Any:
+    """The `vec` overload in terms of the default one. PyTorch's own needs constant sizes."""
+    *corners, scales = rest
+    sizes = upsample_compute_output_size(x.shape, sizes, scales)
+    result = op.default(x, sizes, *corners, *(scales or ()))
+    return result.contiguous(memory_format=suggest_memory_format(x))  # as eager's is
+
+
+def _blank_gradient(op: Any, grad: Tensor, _: Any, sizes: Any, *rest: Any) -> Tensor:
+    """A meta kernel. Most of PyTorch's need constant sizes too."""
+    is_plain = op is aten.upsample_bicubic2d
+    order = torch.contiguous_format if is_plain else suggest_memory_format(grad)
+    return torch.empty(sizes, dtype=grad.dtype, device=grad.device, memory_format=order)
+
+
+def _default(name: str) -> Any:
+    return getattr(aten, name).default
+
+
+def _set_python_kernels(tables: dict[OpOverload, dict[Any, Any]]) -> None:
+    for op, kernels in tables.items():
+        op.py_kernels = kernels
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def upsampling_whole() -> Iterator[None]:
+    """While this holds, a trace has each upsampling and its backward as one op."""
+    tables: dict[OpOverload, dict[Any, Any]] = {}
+    for packet in UPSAMPLING:
+        forward, backward = packet.default, _default(f"{packet.__name__}_backward")
+        tables[packet.vec] = dict.fromkeys(_KEYS, functools.partial(_with_sizes, packet))
+        tables[forward] = {key: f for key, f in forward.py_kernels.items() if key not in _KEYS}
+        tables[backward] = {DispatchKey.Meta: functools.partial(_blank_gradient, packet)}
+    saved = {op: op.py_kernels for op in tables}
+    _set_python_kernels(tables)
+    try:
+        yield
+    finally:
+        _set_python_kernels(saved)
+
+
+def _enlarge(x: Tensor, factors: Sequence[int], averages: bool) -> Tensor:
+    """Each element of the last axes becomes a window."""
+    y = widen(x) / math.prod(factors) if averages else x
+    for axis, factor in enumerate(factors, x.dim() - len(factors)):
+        y = y.repeat_interleave(factor, axis)
+    return narrow(y, x.dtype)
+
+
+def _shrink(x: Tensor, factors: Sequence[int], averages: bool) -> Tensor:
+    """Each window of the last axes becomes its sum, or its mean."""
+    first, y = x.dim() - len(factors), widen(x)
+    for position, factor in enumerate(factors):
+        y = y.unflatten(first + 2 * position, (-1, factor))
+    windows = list(range(first + 1, y.dim(), 2))
+    return narrow(y.mean(windows) if averages else y.sum(windows), x.dtype)
+
+
+_POOLS = [f"{kind}{rank}d" for kind in ("avg_pool", "_adaptive_avg_pool") for rank in (2, 3)]
+_UPSAMPLES = [packet.__name__ for packet in _NEAREST]
+_REWRITES = {
+    **{_default(name): (_shrink, True) for name in _POOLS},
+    **{_default(f"{name}_backward"): (_enlarge, True) for name in _POOLS},
+    **{_default(name): (_enlarge, False) for name in _UPSAMPLES},
+    **{_default(f"{name}_backward"): (_shrink, False) for name in _UPSAMPLES},
+}
+
+
+_LINEAR_GRADIENTS = [_default(f"{packet.__name__}_backward") for packet in _LINEAR]
+
+
+def _scales(node: Node, rank: int) -> list[float | None]:
+    """An upsampling's last parameters."""
+    assert isinstance(node.target, OpOverload)
+    return [argument(node, parameter.name) for parameter in node.target._schema.arguments[-rank:]]
+
+
+def _factors(node: Node, large: Tensor, small: Tensor) -> list[int] | None:
+    """The size of the window, if the op does nothing but tile the large image with it."""
+    name = str(node.target)
+    rank = next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
+    pairs = list(zip(large.shape[-rank:], small.shape[-rank:]))
+    factors = [hint(whole) // hint(part) for whole, part in pairs]
+    if not all(statically_known_true(a == b * f) for (a, b), f in zip(pairs, factors)):
+        return None
+    if "adaptive" in name:
+        fits = True
+    elif "pool" in name:
+        kernel, stride, padding = (argument(node, p) for p in ("kernel_size", "stride", "padding"))
+        sides = [list(side) * (rank // len(side)) for side in (kernel, stride or kernel)]
+        fits = sides == [factors] * 2 and not any(padding or ())
+        fits &= argument(node, "divisor_override") is None
+    else:
+        scales = _scales(node, rank)
+        # Eager multiplies by 1 / factor in float32, which for these is never too small.
+        fits = all(s in (None, f) and (f <= 8 or f & (f - 1) == 0) for s, f in zip(scales, factors))
+    return factors if fits else None
+
+
+def _spread_back(grad: Tensor, axis: int, size: int, ratio: float, shift: float) -> Tensor:
+    """Along one axis, where output j was interpolated at `ratio * (j + shift) - shift`.
+
+    Each input gathers from the outputs that lie within one step of it, so nothing is scattered.
+    """
+    length, arange = grad.shape[axis], functools.partial(torch.arange, device=grad.device)
+    inputs = arange(size)[:, None]
+    first = ((inputs + (shift - 1)) / ratio - shift).floor().long()
+    outputs = first.clamp(min=0) + arange(math.ceil(2 / ratio) + 2)
+    places = (ratio * (outputs + shift) - shift).clamp(0, size - 1)
+    weights = torch.where(outputs < length, 1 - (places - inputs).abs(), 0)
+    weights = weights.view(*weights.shape, *[1] * (grad.dim() - axis - 1))
+    near = grad.index_select(axis, outputs.clamp(max=length - 1).flatten())
+    near = near.unflatten(axis, outputs.shape)
+    return torch.where(weights > 0, near * weights, 0).sum(axis + 1)
+
+
+def _linear_backward(grad: Tensor, sizes: list[int], ratios: list[float], corners: bool) -> Tensor:
+    result = widen(grad)
+    for axis, (size, ratio) in enumerate(zip(sizes, ratios), 2):
+        if size != grad.shape[axis]:
+            result = _spread_back(result, axis, size, ratio, 0.0 if corners else 0.5)
+    return narrow(result, grad.dtype)
+
+
+def rewrite_linear_gradients(rewriter: Rewriter) -> None:
+    """Eager's kernel adds atomically, which is slow and does not repeat bit for bit."""
+    for node in rewriter.graph.nodes:
+        if node.target not in _LINEAR_GRADIENTS or refusal(node, rewriter.options):
+            continue
+        grad, result, corners = value(node.args[0]), value(node), argument(node, "align_corners")
+        pairs = list(zip(result.shape[2:], grad.shape[2:]))
+        enlarges = all(type(a) is type(b) is int and 1 < a <= b for a, b in pairs)
+        if not enlarges or grad.dtype == torch.float64 or not numel(grad):
+            continue
+        ratios = [
+            (small - 1) / (large - 1) if corners else 1 / (scale or large / small)
+            for (small, large), scale in zip(pairs, _scales(node, len(pairs)))
+        ]
+        operands = node.args[0], list(result.shape[2:]), ratios, corners
+        rewriter.replace(node, rewriter.call(node, _linear_backward, *operands))
+
+
+def rewrite_windows(rewriter: Rewriter) -> None:
+    for node in rewriter.graph.nodes:
+        if node.target not in _REWRITES or refusal(node, rewriter.options):
+            continue
+        function, averages = _REWRITES[node.target]
+        source, result = value(node.args[0]), value(node)
+        if not numel(source) or not numel(result) or not source.is_floating_point():
+            continue
+        images = (source, result) if function is _shrink else (result, source)
+        if factors := _factors(node, *images):
+            rewriter.replace(node, rewriter.call(node, function, node.args[0], factors, averages))
