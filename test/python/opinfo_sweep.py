@@ -1,85 +1,83 @@
-"""Checks random OpInfo samples of every op, in several processes, until the time is up.
+"""Checks a random share of all the OpInfo samples of the table's ops, in several processes.
 
-    python test/python/opinfo_sweep.py --seconds 60 --workers 16
+    python test/python/opinfo_sweep.py --share 0.05 --workers 16
 
 It prints the counts, and the first failure of each op. `pytest --slow` checks every sample instead.
 """
 
 import argparse
 import collections
-import itertools
 import multiprocessing
 import os
 import random
 import sys
-import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-
-def random_calls(suite, op, rng):
-    """Up to four samples of each dtype and kind, in a random order."""
-    dtypes = [dtype for dtype in suite.DTYPES if dtype in op.supported_dtypes(suite.DEVICE)]
-    groups = list(itertools.product(dtypes, ["plain", "strided", "reference"]))
-    for dtype, kind in rng.sample(groups, len(groups)):
-        samples = list(itertools.islice(suite.samples_of(op, dtype, kind), 60))
-        for sample in rng.sample(samples, min(len(samples), 4)):
-            yield from {str(call): call for call in suite.calls_of(op, sample)}.values()
+from tqdm import tqdm
 
 
-def work(worker, workers, seed, deadline):
+def load_suite():
+    """It is slow to import, and starts CUDA, so only workers do."""
     warnings.simplefilter("ignore")
-    import test_opinfo as suite  # slow, and it starts CUDA, so only workers import it
+    import test_opinfo
     import torch
 
     torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    rng, failures = random.Random(seed), {}
-    turns = collections.deque(
-        (op, random_calls(suite, op, rng)) for op in suite.OPS[worker::workers]
-    )
-    while turns and time.time() < deadline:
-        op, calls = turns.popleft()
+    return test_opinfo
+
+
+def count_ops():
+    return len(load_suite().OPS)
+
+
+def check_op(position, share, seed):
+    suite, failures = load_suite(), {}
+    op, chooser = suite.OPS[position], random.Random(f"{seed} {position}")
+    suite.counts.clear()
+
+    def chooses():  # a group, and then a sample of it: making them all would take too long
+        return chooser.random() < share**0.5
+
+    for sample, dynamic in suite.every_sample(op, chooses):
         try:
-            call = next(calls, None)
+            calls = suite.distinct_calls(op, sample) if chooses() else []
         except RuntimeError as error:
-            suite.counts["eager raised"] += 1
             print(f"eager raised in {op.full_name}: {str(error)[:200]}", file=sys.stderr)
             continue
-        if call is None:
-            continue
-        turns.append((op, calls))
-        try:
-            suite.verify(call, dynamic=rng.random() < 0.3)
-        except Exception as error:
-            suite.counts["failed"] += 1
-            cause = " ".join(repr(error.__cause__ or error).split())
-            failures.setdefault(call.name, f"{str(call)[:400]}\n    {cause[:400]}")
-    return suite.counts, failures
+        for call in calls:
+            try:
+                suite.verify(call, dynamic)
+            except Exception as error:
+                suite.counts["failed"] += 1
+                cause = " ".join(repr(error.__cause__ or error).split())
+                failures.setdefault(call.name, f"{str(call)[:400]}\n    {cause[:400]}")
+    return suite.counts, list(failures.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--share", type=float, default=0.01)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ["TORCH_FUSER_STRICT"] = os.environ["TORCH_FUSER_EMULATE"] = "1"
     sys.path.insert(0, str(Path(__file__).parents[2]))
 
-    deadline, counts = time.time() + options.seconds, collections.Counter()
+    counts = collections.Counter()
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(work, worker, options.workers, options.seed, deadline)
-            for worker in range(options.workers)
-        ]
-        for job in jobs:
+        ops = max(job.result() for job in [pool.submit(count_ops) for _ in range(options.workers)])
+        jobs = [pool.submit(check_op, op, options.share, options.seed) for op in range(ops)]
+        interval = 0.1 if sys.stderr.isatty() else 5
+        for job in (bar := tqdm(as_completed(jobs), total=ops, mininterval=interval)):
             found, failures = job.result()
             counts += found
-            for failure in failures.values():
+            bar.set_postfix_str(f"{counts['fused']} of {counts.total()} fused", refresh=False)
+            for failure in failures:
                 print(failure, flush=True)
-    print(f"OpInfo calls: {dict(counts)}")
+    for outcome, count in counts.most_common():
+        print(f"{count:7} {count / counts.total():7.2%} {outcome}")
     return counts["failed"] > 0 or counts["fused"] == 0
 
 

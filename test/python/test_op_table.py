@@ -27,9 +27,8 @@ that they cannot take runs in PyTorch and gives eager's result: `index` with a m
 16 bits, `empty_strided` with gaps, norms of empty tensors, and batch norm of a
 permuted tensor if the program gives no `order` for its results.
 
-A program cannot name `pad` in any mode but `constant`, `adaptive_avg_pool` with an output larger
-than 1, `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`), or a norm
-that updates running statistics in place (see `_native_batch_norm_legit_functional`).
+A program cannot name `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`),
+or a norm that updates running statistics in place (see `_native_batch_norm_legit_functional`).
 
 | Family | Ops |
 |---|---|

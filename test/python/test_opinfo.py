@@ -40,8 +40,8 @@ LEFT_TO_PYTORCH = {
         call.name == "aten.index.Tensor" and dtypes_of(call) & {torch.bool, torch.uint8}
     ),
     "results are dense": lambda call: "empty_strided" in call.name,
-    "CPUs and GPUs round a range of integers with float bounds differently": lambda call: (
-        "arange" in call.name and not all(type(bound) is int for bound in call.args)
+    "the length of a range of integers with fractional bounds depends on its dtype": lambda call: (
+        "arange" in call.name and any(bound % 1 for bound in call.args)
     ),
     "kernels hold 16-bit floats in 32 bits": lambda call: "nextafter" in call.name,
     "nobody needs these on integers or bools": lambda call: (
@@ -52,7 +52,7 @@ LEFT_TO_PYTORCH = {
         "norm" in call.name and not call.args[0].numel()
     ),
 }
-REFUSALS = ("takes only", "needs train=False", "needs num_classes", "statistics in place")
+REFUSALS = ("needs train=False", "needs num_classes", "statistics in place")
 
 # Where eager on a CPU differs from eager on a GPU, which kernels follow.
 STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")
@@ -64,6 +64,14 @@ def cpu_is_wrong(call):
         return False
     a, b = (tensor.float() for tensor in call.tensors)
     return bool(((a / b).isinf() & a.isfinite() & (b != 0)).any())
+
+
+def divides_an_integer_by_zero(call):
+    """A CPU raises, and a GPU gives what its division routine happens to leave."""
+    divides = call.name.startswith(("aten.fmod.", "aten.remainder.", "aten.floor_divide."))
+    if not divides or any(tensor.is_floating_point() for tensor in call.tensors):
+        return False
+    return bool(torch.as_tensor(call.args[1] == 0).any())
 
 
 counts = collections.Counter()
@@ -79,7 +87,7 @@ def report_counts():
 
 def verify(call, dynamic):
     on_cpu = DEVICE == "cpu"
-    if on_cpu and cpu_is_wrong(call):
+    if (on_cpu and cpu_is_wrong(call)) or divides_an_integer_by_zero(call):
         counts["no reference"] += 1
         return
     results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None
@@ -87,14 +95,16 @@ def verify(call, dynamic):
         with torch.no_grad():
             fused = check(call, results, dynamic)
     except RuntimeError as error:
-        if "in the program, line" not in str(error) or not any(r in str(error) for r in REFUSALS):
+        reasons = [reason for reason in REFUSALS if reason in str(error)]
+        if "in the program, line" not in str(error) or not reasons:
             raise AssertionError(str(call)) from error
-        counts["not in the table"] += 1
+        counts[reasons[0]] += 1
     except AssertionError as error:
         raise AssertionError(str(call)) from error
     else:
-        assert fused or any(rule(call) for rule in LEFT_TO_PYTORCH.values()), f"not fused: {call}"
-        counts["fused" if fused else "left to PyTorch"] += 1
+        reasons = ["fused"] if fused else [r for r, rule in LEFT_TO_PYTORCH.items() if rule(call)]
+        assert reasons, f"not fused: {call}"
+        counts[reasons[0]] += 1
 
 
 def calls_of(op, sample):
@@ -142,19 +152,24 @@ def test_the_largest_call_of_each_new_op(position):
         verify(call, dynamic=position % 5 == 0)
 
 
+def every_sample(op, wants_group=lambda: True):
+    """Each with whether to declare its sizes dynamic. A group is those of one dtype and kind."""
+    dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes(DEVICE)]
+    for dtype, kind in itertools.product(dtypes, ["plain", "strided", "reference"]):
+        for sample in samples_of(op, dtype, kind) if wants_group() else ():
+            yield sample, kind == "strided"
+
+
+def distinct_calls(op, sample):
+    return {str(call): call for call in calls_of(op, sample)}.values()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_every_sample(op):
-    dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes(DEVICE)]
-    seen = set()
-    for dtype, kind in itertools.product(dtypes, ["plain", "strided", "reference"]):
-        for position, sample in enumerate(samples_of(op, dtype, kind)):
-            for call in calls_of(op, sample):
-                # Reference samples differ in their values alone.
-                key = (str(call), position if kind == "reference" else None)
-                if key not in seen:
-                    seen.add(key)
-                    verify(call, dynamic=kind == "strided")
+    for sample, dynamic in every_sample(op):
+        for call in distinct_calls(op, sample):
+            verify(call, dynamic)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 // Ops that make a tensor from numbers. Those that leave it uninitialized give zeros.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "program/op_call.h"
@@ -103,6 +104,11 @@ void range(OpCall& call) {
   const double stride = call.has(step) ? toDouble(call.pinned(step)) : 1;
   const double steps = (toDouble(call.pinned(end)) - first) / stride;
   const DType dtype = dtypeOf(call, call.defaultDType());
+  const std::array bounds = {first, toDouble(call.pinned(end)), stride};
+  const auto isWhole = [](double x) { return std::abs(x) < 0x1p53 && x == std::trunc(x); };
+  if (!isFloating(dtype) && std::ranges::all_of(bounds, isWhole)) {
+    return integerRange(call, std::llround(first), std::llround(bounds[1]), std::llround(stride));
+  }
   FUSER_SUPPORTED(steps >= 0 && steps < 0x1p62 && isFloating(dtype),
                   "the range is not one of floats");
   const Term index = indexAlong(call.fusion, {static_cast<int64_t>(std::ceil(steps))}, 0);

@@ -19,6 +19,9 @@ Window sliceWindow(const OpCall& call, const Shape& shape, int first);
 // The same for the operands dim and index.
 Window selectWindow(const OpCall& call, const Shape& shape, int first);
 
+// Yields operand 0, padded by the widths in operand 1 in one of `pad`'s modes besides "constant".
+void padFromBorders(OpCall& call, const std::string& mode);
+
 // An axis of a tensor that must have one.
 int realAxis(const OpCall& call, int position, int rank);
 

@@ -175,16 +175,53 @@ void sumToSize(OpCall& call) {
   call.yield(squeeze(sumOver(call.widened(self, dtype), axes).get(), axisRange(0, added)), dtype);
 }
 
-// One window over the last `pooled` axes.
-OpDefinition::Translation globalAverage(int pooled) {
+// The means of `windows` windows that cover the axis. They overlap if they do not divide it.
+Term averageWindows(Term x, int axis, int64_t windows) {
+  Fusion& fusion = x->fusion;
+  const Expr extent = x->extent(axis);
+  const bool divides = fusion.sizes.isEqual(extent % windows, 0);
+  Shape shape = x->shape();
+  shape[axis] = windows;
+  shape.insert(shape.begin() + axis + 1, fusion.sizes.extent(extent / windows + (divides ? 0 : 2)));
+  if (divides) return squeeze(meanOver(reshape(x.get(), shape), {axis + 1}).get(), {axis + 1});
+
+  Shape grid(shape.size() - axis, 1);
+  std::copy_n(shape.begin() + axis, 2, grid.begin());
+  const auto position = [&](const std::vector<Expr>& at) {
+    return at[0] * extent / windows + at[1];
+  };
+  const Term inside =
+      differs(iota(fusion, grid,
+                   [&](const std::vector<Expr>& at) {
+                     return less(position(at), ceilDiv((at[0] + 1) * extent, windows));
+                   }),
+              0);
+  std::vector<GatherAxis> axes;
+  for (const int each : axisRange(0, x->rank()))
+    axes.push_back({.axis = each + (each > axis ? 1 : 0)});
+  axes[axis] = {.index = iota(fusion, grid, [&](const std::vector<Expr>& at) {
+                  return minimum(position(at), extent - 1);
+                })};
+  const Term total = sumOver(where(inside, gather(x.get(), shape, axes), 0), {axis + 1});
+  return squeeze((total / sumOver(as(inside, x->dtype()), {1})).get(), {axis + 1});
+}
+
+OpDefinition::Translation adaptiveAverage(int pooled) {
   return [=](OpCall& call) {
     const ProgramValue self = call.tensor(0);
+    const Shape windows = call.shape(1);
     const int kept = self.rank() - pooled;
-    FUSER_SUPPORTED(
-        count(call.integers(1)) == pooled && (kept == 1 || kept == 2) && !isEmpty(self.tensor),
-        "the sizes do not fit");
-    call.yield(meanOver(call.floating(0), axisRange(kept, self.rank())), self.dtype(),
-               call.suggestedOrder(self));
+    FUSER_SUPPORTED(count(windows) == pooled && (kept == 1 || kept == 2) && !isEmpty(self.tensor) &&
+                        !contains(windows, Expr(0)),
+                    "the sizes do not fit");
+    Term result = call.floating(0);
+    if (product(windows) == 1) {
+      result = meanOver(result, axisRange(kept, self.rank()));
+    } else {
+      for (int i = 0; i < pooled; ++i)
+        result = averageWindows(result, kept + i, call.sizes.pin(windows[i]));
+    }
+    call.yield(result, self.dtype(), call.suggestedOrder(self));
   };
 }
 
@@ -233,14 +270,8 @@ void addReductionOps(OpTable& t) {
   t.add("logsumexp", "self, dim, keepdim=False", logSumExp);
   t.add("linalg_vector_norm", "self, ord=2, dim=None, keepdim=False, dtype=None", vectorNorm);
   t.add("sum_to_size _grad_sum_to_size", "self, size", {.role = OpRole::MaybeView}, sumToSize);
-  const OpTraits global{.refusal = [](const std::vector<Operand>& operands) -> const char* {
-    const Operand one{int64_t{1}};
-    const auto* sizes = operands[1].as<Operand::List>();
-    const bool allOnes = sizes && std::ranges::count(*sizes, one) == count(*sizes);
-    return allOnes ? nullptr : "takes only output sizes of 1";
-  }};
-  t.add("adaptive_avg_pool1d", "self, output_size", global, globalAverage(1));
-  t.add("adaptive_avg_pool2d", "self, output_size", global, globalAverage(2));
+  t.add("adaptive_avg_pool1d", "self, output_size", adaptiveAverage(1));
+  t.add("adaptive_avg_pool2d", "self, output_size", adaptiveAverage(2));
 }
 
 }  // namespace fuser

@@ -93,11 +93,15 @@ void padWithConstant(OpCall& call, int value) {
 Tensor* spread(Tensor* part, const Window& window, const Expr& extent) {
   Shape shape = part->shape();
   shape[window.axis] = window.length * window.step;
+  // The odd elements then lie beside the even ones, and not a step further on.
+  const Expr phase = window.start % window.step;
   if (window.step > 1) {
     const int gaps = window.axis + 1;
-    part = reshape(pad(unsqueeze(part, {gaps}), gaps, 0, window.step - 1, false), shape);
+    part =
+        reshape(pad(unsqueeze(part, {gaps}), gaps, phase, window.step - 1 - phase, false), shape);
   }
-  return pad(part, window.axis, window.start, extent - window.start - shape[window.axis], false);
+  const Expr before = window.start - phase;
+  return pad(part, window.axis, before, extent - before - shape[window.axis], false);
 }
 
 void checkPart(const OpCall& call, const Tensor* part, Shape shape, const Window& window) {
@@ -241,8 +245,10 @@ void differences(OpCall& call) {
              pieces.size() == 1 ? call.requestedOrder(self) : sharedOrder(call, pieces));
 }
 
-const char* refuseOtherModes(const std::vector<Operand>& operands) {
-  return operands[2] == Operand{"constant"} ? nullptr : "takes only mode=\"constant\"";
+void padInAnyMode(OpCall& call) {
+  if (call.text(2) == "constant") return padWithConstant(call, 3);
+  FUSER_SUPPORTED(!call.has(3) || toDouble(call.pinned(3)) == 0, "this mode takes no value");
+  padFromBorders(call, call.text(2));
 }
 
 }  // namespace
@@ -251,8 +257,7 @@ void addResizeOps(OpTable& t) {
   t.add("cat", "tensors, dim=0", concatenate);
   t.add("stack", "tensors, dim=0", stack);
   t.add("constant_pad_nd", "self, pad, value=0", [](OpCall& call) { padWithConstant(call, 2); });
-  t.add("pad", "self, pad, mode=\"constant\", value=None", {.refusal = refuseOtherModes},
-        [](OpCall& call) { padWithConstant(call, 3); });
+  t.add("pad", "self, pad, mode=\"constant\", value=None", padInAnyMode);
   t.add("flip", "self, dims", flipAxes);
   t.add("roll", "self, shifts, dims=[]", roll);
   t.add("repeat", "self, repeats", [](OpCall& call) { yieldTiled(call, call.shape(1)); });
