@@ -24,7 +24,8 @@ struct Outcome {
   std::shared_ptr<Plan> plan = std::make_shared<Plan>();
   std::optional<Binding> binding;
   std::exception_ptr failure;
-  std::vector<int> written;  // buffers
+  std::vector<bool> dynamic;  // the entries of the signature that were allowed to be symbols
+  std::vector<int> written;   // buffers
 
   bool argumentsMatch(const Call& call) const {
     return std::ranges::all_of(plan->sizes.pinnedArguments(), [&](const auto& pinned) {
@@ -87,8 +88,7 @@ struct Executable::State {
   std::deque<std::shared_ptr<const Outcome>> outcomes;  // the newest first
   std::map<std::vector<int64_t>, History> histories;    // by the dtypes and ranks
 
-  // Sizes are constants until they are seen to change.
-  const std::vector<bool>& dynamicEntries(const Call& call, const Signature& signature) {
+  History& historyOf(const Call& call, const Signature& signature) {
     std::vector<int64_t> kinds;
     for (const TensorArgument& tensor : call.tensors) {
       appendAll(kinds,
@@ -97,18 +97,24 @@ struct Executable::State {
     if (histories.size() >= kMostPlans) histories.clear();
     History& history = histories[kinds];
     if (history.first.empty()) history = {signature, declaredDynamic(*program, call)};
+    return history;
+  }
+
+  // Sizes are constants until they are seen to change.
+  std::vector<bool> observedDynamic(const Call& call, const Signature& signature) {
+    History& history = historyOf(call, signature);
     for (int i = 0; i < count(signature); ++i) {
       if (signature[i] != history.first[i]) history.dynamic[i] = true;
     }
     return history.dynamic;
   }
 
-  std::shared_ptr<const Outcome> make(const Call& call, const Signature& signature) {
-    auto outcome = std::make_shared<Outcome>();
+  std::shared_ptr<const Outcome> make(const Call& call, const Signature& signature,
+                                      const std::vector<bool>& dynamic) const {
+    auto outcome = std::make_shared<Outcome>(Outcome{.dynamic = dynamic});
     Plan& plan = *outcome->plan;
     Fusion fusion(plan.sizes);
-    const Binding& binding =
-        outcome->binding.emplace(call, signature, dynamicEntries(call, signature), fusion);
+    const Binding& binding = outcome->binding.emplace(call, signature, dynamic, fusion);
     plan.arguments = binding.arguments;
     try {
       translate(*program, fusion, binding.tensors, binding.scalars);
@@ -126,26 +132,53 @@ struct Executable::State {
     return outcome;
   }
 
+  // Of those that hold, the one with the fewest symbols. If `dynamic` is given, it must have those.
+  std::shared_ptr<const Outcome> best(const Call& call, const Signature& signature,
+                                      const std::vector<bool>* dynamic = nullptr) const {
+    const auto symbols = [](const auto& outcome) { return outcome->plan->sizes.symbols().size(); };
+    std::shared_ptr<const Outcome> found;
+    for (const auto& each : outcomes) {
+      const bool better = !found || symbols(each) < symbols(found);
+      if (better && (dynamic == nullptr || each->dynamic == *dynamic) &&
+          each->match(call, signature))
+        found = each;
+    }
+    return found;
+  }
+
+  Known remember(const std::shared_ptr<const Outcome>& outcome, const Call& call,
+                 const Signature& signature) {
+    if (!contains(outcomes, outcome)) outcomes.push_front(outcome);
+    if (outcomes.size() > kMostPlans) outcomes.pop_back();
+    const std::optional<std::vector<int64_t>> values = outcome->match(call, signature);
+    if (!values) throw InternalError("a plan does not hold for the call that it was made for");
+    if (known.size() >= kMostSignatures) known.clear();
+    return known[signature] = {outcome,
+                               outcome->failure ? nullptr : bindPlan(outcome->plan, *values)};
+  }
+
   Known find(const Call& call, const Signature& signature) {
     const ForkGuard guard;
     const std::scoped_lock lock(mutex);
     const auto found = known.find(signature);
     if (found != known.end() && found->second.outcome->argumentsMatch(call)) return found->second;
+    std::shared_ptr<const Outcome> outcome = best(call, signature);
+    if (!outcome) outcome = make(call, signature, observedDynamic(call, signature));
+    return remember(outcome, call, signature);
+  }
 
-    std::optional<std::vector<int64_t>> values;
-    auto outcome = std::ranges::find_if(outcomes, [&](const auto& each) {
-      return (values = each->match(call, signature)).has_value();
-    });
-    if (outcome == outcomes.end()) {
-      outcomes.push_front(make(call, signature));
-      if (outcomes.size() > kMostPlans) outcomes.pop_back();
-      outcome = outcomes.begin();
-      values = (*outcome)->match(call, signature);
+  Known foresee(const Call& call, const Signature& signature) {
+    const ForkGuard guard;
+    const std::vector<bool> declared = declaredDynamic(*program, call);
+    std::unique_lock lock(mutex);
+    historyOf(call, signature);
+    std::shared_ptr<const Outcome> outcome = best(call, signature, &declared);
+    if (!outcome) {
+      lock.unlock();  // other threads are foreseeing other sizes
+      outcome = make(call, signature, declared);
+      lock.lock();
     }
-    if (!values) throw InternalError("a plan does not hold for the call that it was made for");
-    if (known.size() >= kMostSignatures) known.clear();
-    return known[signature] = {*outcome,
-                               (*outcome)->failure ? nullptr : bindPlan((*outcome)->plan, *values)};
+    return remember(outcome, call, signature);
   }
 };
 
@@ -155,10 +188,11 @@ Executable::Executable(std::shared_ptr<const Program> program) : state_(std::mak
 
 Executable::~Executable() = default;
 
-std::shared_ptr<const BoundPlan> Executable::prepare(const Call& call) {
+std::shared_ptr<const BoundPlan> Executable::prepare(const Call& call, Occasion occasion) {
   thread_local Signature signature;
   writeSignature(call, signature);
-  State::Known known = state_->find(call, signature);
+  State::Known known =
+      occasion == Occasion::Made ? state_->find(call, signature) : state_->foresee(call, signature);
   if (known.outcome->failure) std::rethrow_exception(known.outcome->failure);
   requireNoOverlap(call, *known.outcome);
   return std::move(known.bound);

@@ -72,7 +72,12 @@ class Executable {
   // Finds a plan for the call, or makes one and compiles all its kernels. Touches no tensor's
   // memory. Throws Unsupported for a call that is PyTorch's to run; any other error is a failure of
   // the compiler. Both are remembered, and thrown again at once. Safe to call from several threads.
-  std::shared_ptr<const BoundPlan> prepare(const Call& call);
+  //
+  // Sizes that differ from one made call to the next become symbols. A call that a front end
+  // foresees has only the symbols that the program declares: the stages of a network share their
+  // programs, but each keeps its sizes.
+  enum class Occasion : uint8_t { Made, Foreseen };
+  std::shared_ptr<const BoundPlan> prepare(const Call& call, Occasion occasion = Occasion::Made);
 
  private:
   struct State;

@@ -538,3 +538,14 @@ class TestCudaGraphs:
         graph.replay()
         assert y.unique().tolist() == [0, 8]
         assert not torch.equal(first == 0, y == 0)
+
+
+def test_each_stage_of_a_network_keeps_its_own_constant_sizes(device):
+    def stages(x):
+        return (x.softmax(-1) @ x.new_ones(24, 40)).softmax(-1) @ x.new_ones(40, 8)
+
+    x = random(6, 24, device=device, grad=False)
+    sources = [k.source for k in torch_fuser.explain(stages, x).kernels if "softmax" in k.name]
+    assert len(set(sources)) == 2
+    assert not any("Index n0" in source for source in sources)
+    assert_like_eager(stages, [x])
