@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.jit._trace import trace
 
 import torch_fuser
 from benchmarks import common
@@ -28,7 +29,7 @@ Inputs = tuple[torch.Tensor, torch.Tensor]
 def _traced(inputs: Inputs, fused: bool) -> Callable[..., Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated
-        traced = torch.jit.trace(rms_norm, inputs, check_trace=False)
+        traced = trace(rms_norm, inputs, check_trace=False)
     with torch_fuser.enabled() if fused else contextlib.nullcontext():
         for _ in range(4):  # the first calls profile, and then the graph is optimized
             traced(*inputs)

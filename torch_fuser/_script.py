@@ -8,7 +8,7 @@ import torch
 
 from torch_fuser._library import PACKAGE_DIR, native
 
-#: For CMAKE_PREFIX_PATH: where `find_package(TorchFuser)` finds this package, and then PyTorch.
+#: For CMAKE_PREFIX_PATH: where `find_package(torch_fuser)` finds this package, and then PyTorch.
 cmake_prefix_path = f"{PACKAGE_DIR};{Path(torch.__file__).parent}"
 
 

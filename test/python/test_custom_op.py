@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import workloads
 from compiling import assert_like_eager, random, results_and_gradients
 from helpers import assert_fused
+from torch.jit._script import script
 
 import torch_fuser
 from torch_fuser import ops
@@ -61,7 +62,7 @@ def test_in_torchscript(device):
     def call(x, bias):
         return torch.ops.fuser.plain(x, bias)
 
-    assert_like_eager(plain, inputs(device), torch.jit.script(call))
+    assert_like_eager(plain, inputs(device), script(call))
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

@@ -79,7 +79,7 @@ def test_wheel_from_the_sdist_runs_outside_the_checkout(tmp_path):
     )
     (wheel,) = tmp_path.glob("*.whl")
     run_python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
-    for name in ("py.typed", "cmake/TorchFuserConfig.cmake", "include/torch_fuser/torch_fuser.h"):
+    for name in ("py.typed", "cmake/torch_fuserConfig.cmake", "include/torch_fuser/torch_fuser.h"):
         assert (tmp_path / "site/torch_fuser" / name).exists()
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     command = [sys.executable, "-m", "torch_fuser", "demo"]

@@ -12,6 +12,10 @@ import torch.nn.functional as F
 from fault_cases import CASES
 from helpers import ROOT, assert_fused, assert_same_layout, run_python
 from torch import Tensor, nn
+from torch.jit._freeze import freeze
+from torch.jit._script import script
+from torch.jit._serialization import load
+from torch.jit._trace import trace
 from torch.utils._pytree import tree_leaves
 
 import torch_fuser
@@ -61,7 +65,7 @@ def rope(q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def convert(how, fn, inputs):
-    return torch.jit.script(fn) if how == "script" else torch.jit.trace(fn, inputs)
+    return script(fn) if how == "script" else trace(fn, inputs)
 
 
 @pytest.mark.parametrize("how", ["script", "trace"])
@@ -93,7 +97,7 @@ def test_arithmetic_on_sizes_does_not_cut_a_region(how, device):
 
 def test_a_new_dtype_reaches_the_same_graph(device):
     x, weight = torch.randn(4, 16, device=device), torch.randn(16, device=device)
-    fn = optimize(torch.jit.script(rms_norm), x.half(), weight.half())
+    fn = optimize(script(rms_norm), x.half(), weight.half())
     with assert_fused():
         torch.testing.assert_close(fn(x.double(), weight), rms_norm(x.double(), weight))
 
@@ -116,9 +120,9 @@ def test_modules(how, device):
     model, x = Block().to(device).eval(), torch.randn(3, 4, 5, 6, device=device)
     converted = convert("trace" if how in ("trace", "loaded") else "script", model, x)
     if how == "frozen":
-        converted = torch.jit.freeze(converted)
+        converted = freeze(converted)
     if how == "loaded":
-        converted = torch.jit.load(io.BytesIO(converted.save_to_buffer()))
+        converted = load(io.BytesIO(converted.save_to_buffer()))
     with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
         optimize(converted, x)
         with assert_fused():
@@ -134,7 +138,7 @@ def test_control_flow(device):
         return y * y
 
     x = torch.randn(3, 8, device=device)
-    scripted = optimize(torch.jit.script(fn), x, 2, True)
+    scripted = optimize(script(fn), x, 2, True)
     for steps, flag in [(2, True), (3, False), (0, True)]:
         with assert_fused():
             torch.testing.assert_close(scripted(x, steps, flag), fn(x, steps, flag))
@@ -154,7 +158,7 @@ def test_writes_are_seen_through_every_alias(device):
         return [y + 1, torch.stack([pieces[0][0], pieces[1]]), row]
 
     x = torch.randn(3, 8, device=device)
-    scripted = optimize(torch.jit.script(fn), x.clone())
+    scripted = optimize(script(fn), x.clone())
     mine, theirs = x.clone(), x.clone()
     with assert_fused():
         results = scripted(mine)
@@ -173,7 +177,7 @@ def gradients(fn, inputs):
 
 def test_training_fuses_forward_and_backward(device):
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 8), (8,))]
-    fn = torch.jit.script(gated)
+    fn = script(gated)
     for _ in range(4):
         gradients(fn, inputs)
     with assert_fused():
@@ -186,7 +190,7 @@ def test_training_fuses_forward_and_backward(device):
 def test_a_graph_profiled_without_gradients_still_gives_them(device):
     inputs = [torch.randn(shape, device=device) for shape in ((4, 8), (8,))]
     with assert_fused():
-        fn = optimize(torch.jit.trace(gated, inputs), *inputs)
+        fn = optimize(trace(gated, inputs), *inputs)
     inputs = [tensor.requires_grad_() for tensor in inputs]
     torch.testing.assert_close(gradients(fn, inputs), gradients(gated, inputs))
 
@@ -196,7 +200,7 @@ def test_equal_dropouts_draw_different_masks_that_follow_the_seed(device):
         return F.dropout(x * 3, 0.25), F.dropout(x * 3, 0.25)
 
     x = torch.ones(64, 64, device=device)
-    scripted = optimize(torch.jit.script(fn), x)
+    scripted = optimize(script(fn), x)
     torch.manual_seed(1)
     with assert_fused():
         first, second = scripted(x)
@@ -211,7 +215,7 @@ def test_equal_dropouts_draw_different_masks_that_follow_the_seed(device):
 def test_the_switch_leaves_everything_as_it_was(device, monkeypatch):
     def launches():
         x, before = torch.randn(4, device=device), torch_fuser.stats().launches
-        optimize(torch.jit.trace(lambda x: x.sin() + 1, x), x)
+        optimize(trace(lambda x: x.sin() + 1, x), x)
         return torch_fuser.stats().launches - before
 
     with torch_fuser.enabled():
@@ -226,7 +230,7 @@ def test_the_switch_leaves_everything_as_it_was(device, monkeypatch):
 
     torch_fuser.enable()
     monkeypatch.delenv("TORCH_FUSER_EMULATE", raising=False)
-    optimize(torch.jit.trace(lambda x: x.sin() + 1, torch.ones(4)), torch.ones(4))
+    optimize(trace(lambda x: x.sin() + 1, torch.ones(4)), torch.ones(4))
     assert "fuser::run" not in last_kinds()
 
 
@@ -245,8 +249,8 @@ NOT_TRACEABLE = {
 def test_fault_cases(case, device):
     """The reference is the unoptimized trace, which may hold sizes of the call it came from."""
     (fn, calls), (_, references), (_, spare) = (case.build(device) for _ in range(3))
-    traced = optimize(torch.jit.trace(fn, spare[0], check_trace=False), *spare[0])
-    unoptimized = torch.jit.trace(fn, spare[0], check_trace=False)
+    traced = optimize(trace(fn, spare[0], check_trace=False), *spare[0])
+    unoptimized = trace(fn, spare[0], check_trace=False)
     with assert_fused():
         for inputs, reference_inputs in zip(calls, references, strict=True):
             with torch.jit.optimized_execution(False):
