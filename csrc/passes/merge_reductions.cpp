@@ -7,16 +7,10 @@
 namespace fuser {
 namespace {
 
+constexpr int64_t kShortRun = 128;  // a row made of such runs is reduced as columns first
+
 bool is(const Tensor* tensor, Math function) {
   return tensor->op.kind == OpKind::Math && tensor->op.math == function;
-}
-
-std::vector<int> reducedAxes(const Tensor* tensor) {
-  std::vector<int> axes;
-  for (int i = 0; i < tensor->rank(); ++i) {
-    if (tensor->logical[i]->isReduction()) axes.push_back(i);
-  }
-  return axes;
 }
 
 // The value behind casts that change nothing and behind views that undo each other, such as the
@@ -43,7 +37,7 @@ bool sameValue(Tensor* a, Tensor* b) {
 
 bool reduces(const Tensor* tensor, Reducer reducer, Tensor* operand, const std::vector<int>& axes) {
   return tensor->op.kind == OpKind::Reduce && tensor->op.reducer == reducer &&
-         sameValue(tensor->operands[0], operand) && reducedAxes(tensor) == axes;
+         sameValue(tensor->operands[0], operand) && reducedAxes(*tensor) == axes;
 }
 
 bool hasValue(const Tensor* tensor, const Expr& size) {
@@ -99,18 +93,13 @@ void mergeReductions(Fusion& fusion, const Device& device) {
   Replacements replacements;
   for (Tensor* sum : fusion.sorted()) {
     if (sum->op.kind != OpKind::Reduce || sum->op.reducer != Reducer::Sum) continue;
-    const std::vector<int> axes = reducedAxes(sum);
-    Expr size = 1;
-    for (const int axis : axes) size = size * sum->logical[axis]->extent;
+    const std::vector<int> axes = reducedAxes(*sum);
+    const auto [size, run] = reducedExtents(*sum, orders[sum->number]);
     // Two passes cost less arithmetic, while one block holds the elements. It holds a long row, but
     // only short columns, since it must take many side by side.
-    std::vector<int> order = orders[sum->number];
-    std::erase_if(order, [&](int axis) { return sum->logical[axis]->isBroadcast(); });
-    const bool alongRows = contains(axes, order.back());
-    if (!fusion.sizes.isLess(alongRows ? device.threadsPerBlock * 16 : device.threadsPerBlock / 2,
-                             size)) {
-      continue;
-    }
+    const bool alongRows = run == size || fusion.sizes.isLess(kShortRun, run);
+    const int64_t held = alongRows ? device.threadsPerBlock * 16 : device.threadsPerBlock / 2;
+    if (!fusion.sizes.isLess(held, size)) continue;
     fusion.statement = sum->statement;
     Tensor* summed = underlying(sum->operands[0]);
     mergeSoftmax(sum, summed, axes, replacements);

@@ -7,6 +7,26 @@ namespace fuser {
 void runPasses(Fusion& fusion, const Device& device) {
   if (optimizationEnabled("move_repeats")) moveRepeats(fusion);
   if (optimizationEnabled("merge_reductions")) mergeReductions(fusion, device);
+  reduceParts(fusion);
+  unrollWindows(fusion);
+}
+
+std::vector<int> reducedAxes(const Tensor& tensor) {
+  std::vector<int> axes;
+  for (int i = 0; i < tensor.rank(); ++i) {
+    if (tensor.logical[i]->isReduction()) axes.push_back(i);
+  }
+  return axes;
+}
+
+ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& order) {
+  ReducedExtents extents;
+  for (const int axis : order) {
+    const Id& id = *reduction.logical[axis];
+    if (id.isReduction()) extents = {extents.size * id.extent, extents.run * id.extent};
+    if (id.kind == IdKind::Iteration) extents.run = 1;
+  }
+  return extents;
 }
 
 }  // namespace fuser

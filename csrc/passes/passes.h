@@ -11,6 +11,11 @@
 
 namespace fuser {
 
+// A cat with up to this many parts can be one kernel that takes them side by side, if each is at
+// least this long in memory.
+constexpr int kFewParts = 8;
+constexpr int64_t kShortestPart = 8;
+
 // Runs the passes below, in order.
 void runPasses(Fusion& fusion, const Device& device);
 
@@ -21,6 +26,25 @@ void moveRepeats(Fusion& fusion);
 // Makes one reduction over a tuple out of two that follow each other, the maximum and the sum of a
 // softmax or the mean and the variance of a norm, where a block cannot hold what they reduce.
 void mergeReductions(Fusion& fusion, const Device& device);
+
+// Turns a reduction of a cat along another axis into a cat of reductions, so that the gradient of a
+// gated unit's bias is summed by the kernel that makes the two halves.
+void reduceParts(Fusion& fusion);
+
+// Spells out a sum or a maximum over a small window, such as a pooling's 2 x 2, as math on slices.
+// A thread then takes a whole vector of windows.
+void unrollWindows(Fusion& fusion);
+
+// ---- What the passes and the segmenter ask about tensors
+
+std::vector<int> reducedAxes(const Tensor& tensor);
+
+// How many elements are reduced together, and how many of those lie side by side in this order.
+struct ReducedExtents {
+  Expr size = 1;
+  Expr run = 1;
+};
+ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& order);
 
 // The order in memory that suits each tensor, by its number: that of the inputs it comes from.
 // Each lists axes from the outermost to the innermost.

@@ -85,6 +85,7 @@ Placement::Placement(const std::vector<const Tensor*>& cone,
   places_[largest] = place;
   if (anchors.size() > 1) spread(largest);
   for (const Tensor* anchor : anchors) guessRest(anchor);
+  std::erase_if(places_, [&](const auto& entry) { return !contains(anchors, entry.first); });
   FUSER_SUPPORTED(count(axes_) <= kMaxAxes, "a tensor has more than ", kMaxAxes, " axes");
   while (refine()) {
   }
@@ -136,12 +137,14 @@ void Placement::guessRest(const Tensor* anchor) {
   if (!contains(place, unknown())) return;
   for (int i = count(place) - 1; i >= 0; --i) {
     if (place[i] != unknown()) continue;
-    const auto free = std::find_if(axes_.rbegin(), axes_.rend(), [&](const Expr& axis) {
+    const auto isFree = [&](const Expr& axis) {
       return axis.limit() == anchor->logical[i]->extent &&
              std::ranges::none_of(place, [&](const Expr& index) { return dependsOn(index, axis); });
-    });
-    FUSER_REFUSE_UNLESS(free != axes_.rend(), "their shapes do not line up");
-    place[i] = *free;
+    };
+    // It may be what is left of an axis that the place has only a part of.
+    while (std::ranges::none_of(axes_, isFree))
+      FUSER_REFUSE_UNLESS(refine(), "their shapes do not line up");
+    place[i] = *std::find_if(axes_.rbegin(), axes_.rend(), isFree);
   }
   spread(anchor);
 }
@@ -176,8 +179,8 @@ bool Placement::refine(const std::vector<Expr>& uses) {
     appendAll(refined, Indices{outer, inner});
     values.push_back(outer * found->second + inner);
   }
-  for (const Tensor* anchor : anchors_) {
-    for (Expr& index : places_.at(anchor)) index = substitute(index, axes_, values);
+  for (auto& [tensor, place] : places_) {
+    for (Expr& index : place) index = substitute(index, axes_, values);
   }
   std::erase(refined, Expr(0));
   axes_ = refined;

@@ -4,6 +4,7 @@
 //
 // Threads side by side read neighbouring columns. Long columns are shared out among blocks that
 // leave partial results. Short ones that are needed again stay in registers.
+#include "scheduler/tools/partials.h"
 #include "scheduler/tools/reductions.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
@@ -14,6 +15,8 @@ namespace {
 constexpr int64_t kThreads = 512;
 // For each thread:
 constexpr int64_t kStreamedBytes = 64;
+constexpr int64_t kShortColumn = 8;
+constexpr int64_t kShortColumnBytes = 320;  // no later step would hide the wait for them
 constexpr int64_t kHeldBytes = 128;
 constexpr int64_t kMostHeld = 16;  // vectors
 
@@ -75,7 +78,7 @@ class ColumnPlanner {
     chooseTile();
     const int64_t wantedBlocks = residentThreads(device_) / 2 / threads_;
     const bool fewTiles = tiles() * 2 <= wantedBlocks;
-    const bool maySplit = !reductions_.spreadsBack && second == SecondKernel::Allowed;
+    const bool maySplit = reductions_.spreadsBack == 0 && second == SecondKernel::Allowed;
     // Without a second kernel, a block of the largest size needs this many steps.
     const int64_t loneSteps = ceilDiv(rows_ * line_, device_.threadsPerBlock * shape_.unroll);
     const bool tooSlowAlone =
@@ -121,13 +124,14 @@ class ColumnPlanner {
   }
 
   void chooseTile() {
-    shape_.unroll = std::min<int64_t>({timesWithin(kStreamedBytes, vectorBytes_), 8, rows_});
+    const int64_t bytes = rows_ <= kShortColumn ? kShortColumnBytes : kStreamedBytes;
+    shape_.unroll = std::min({timesWithin(bytes, vectorBytes_), kShortColumn, rows_});
     // The widest, up to a warp, that leaves few threads idle past the last column.
     shape_.threadsX = std::min<int64_t>(powerOfTwoAtLeast(vectors_), kWarpSize);
     while (shape_.threadsX > line_ && roundUp(vectors_, shape_.threadsX) * 8 > vectors_ * 9)
       shape_.threadsX /= 2;
     // Where there are columns enough for every thread, short ones are not shared at all.
-    if (rows_ > 8 || vectors_ < residentThreads(device_)) fillBlock(threads_);
+    if (rows_ > kShortColumn || vectors_ < residentThreads(device_)) fillBlock(threads_);
     // Short columns need few threads each, so the block takes more of them.
     shape_.threadsX = std::max(
         shape_.threadsX, std::min(threads_ / 4 / shape_.threadsY, powerOfTwoAtLeast(vectors_)));

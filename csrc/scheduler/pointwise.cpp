@@ -22,7 +22,7 @@ constexpr int kLongKernel = 200;  // values; unrolling more would cost compile t
 struct PointwiseShape {
   int vector = 1;
   int64_t unroll = 1;
-  int unrolledAxis = -1;
+  AxisSet unrolled = 0;  // none, if the unrolled loop is a part of all the axes merged
   int threads = kThreads;
   std::optional<TransformSpec> align;
 };
@@ -54,7 +54,7 @@ std::optional<TransformSpec> chooseAlignment(const FlatFusion& flat, const Traff
 // `saved` is what each further turn of the unrolled loop need not do again.
 int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Device& device,
                      const PointwiseShape& shape, int64_t saved) {
-  const AxisSet unrolled = shape.unrolledAxis < 0 ? flat.allAxes() : only(shape.unrolledAxis);
+  const AxisSet unrolled = shape.unrolled == 0 ? flat.allAxes() : shape.unrolled;
   int64_t registers = 0;
   int64_t heavyBytes = 0;
   for (const Access& access : traffic.accesses()) {
@@ -67,12 +67,15 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
     if (traffic.isHeavy(access)) heavyBytes += masked ? bytes / 4 : bytes;
   }
   const Expr turns = flat.volume(unrolled);
-  const bool repeats = shape.unrolledAxis >= 0 && registers == 0;
-  if (repeats && turns.isConstant() && turns.constant() <= kMostCopies) return turns.constant();
-
-  // Until there are threads enough to fill the GPU, each should have as little to do as can be.
   const bool large = flat.source->sizes.isLess(residentThreads(device) * shape.vector,
                                                flat.volume(flat.allAxes()));
+  // One thread takes all of a short axis, so that nothing before it is loaded twice.
+  if (shape.unrolled != 0 && turns.isConstant() && turns.constant() <= kMostCopies &&
+      turns.constant() * registers <= (large ? kMostLoadRegisters : 0)) {
+    return turns.constant();
+  }
+
+  // Until there are threads enough to fill the GPU, each should have as little to do as can be.
   if (!large || count(flat.values) >= kLongKernel) return 1;
   heavyBytes = std::max<int64_t>(heavyBytes, 4);
   const int64_t wanted = std::max(ceilDiv(kBytesPerThread, heavyBytes),
@@ -94,11 +97,17 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
   for (int axis = 0; wholeVectors && optimizationEnabled("ending_repeat") && axis < innermost;
        ++axis) {
     const int64_t saved = savedAlong(flat, axis);
-    if (saved > 0 && saved >= mostSaved) shape.unrolledAxis = axis;
+    if (saved > 0 && saved >= mostSaved) shape.unrolled = only(axis);
     mostSaved = std::max(mostSaved, saved);
   }
+  // One thread makes all the copies of a repeat along several axes, if they are few.
+  AxisSet repeated = flat.allAxes() >> 1U;
+  for (const Access& access : traffic.accesses())
+    repeated &= access.isStore ? repeated : ~access.axes;
+  if ((repeated & shape.unrolled) != 0 && flat.volume(repeated).range().high <= kMostCopies)
+    shape.unrolled = repeated;
   shape.unroll = chooseUnroll(flat, traffic, device, shape, mostSaved);
-  if (shape.unroll == 1) shape.unrolledAxis = -1;
+  if (shape.unroll == 1) shape.unrolled = 0;
   return shape;
 }
 
@@ -113,9 +122,12 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
   Id* unroll = nullptr;
   Domain axes;
   for (int axis = 0; axis < count(flat.axes); ++axis) {
-    axes.push_back(loops.merge(only(axis)));
-    if (axis == shape.unrolledAxis)
-      std::tie(axes.back(), unroll) = loops.split(axes.back(), shape.unroll);
+    if ((shape.unrolled & only(axis)) == 0) {
+      axes.push_back(loops.merge(only(axis)));
+    } else if (unroll == nullptr) {
+      std::tie(axes.emplace_back(), unroll) =
+          loops.split(loops.merge(shape.unrolled), shape.unroll);
+    }
   }
   if (shape.align) {
     const Domain rowAndColumn = {loops.merge(Domain(axes.begin(), axes.end() - 1)), axes.back()};
@@ -123,10 +135,16 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
   }
   const auto [vectors, lane] = loops.split(loops.merge(axes), shape.vector);
   auto [block, thread] = loops.split(vectors, shape.threads);
-  if (shape.unrolledAxis < 0) std::tie(block, unroll) = loops.split(block, shape.unroll);
+  if (shape.unrolled == 0) std::tie(block, unroll) = loops.split(block, shape.unroll);
   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {unroll}, {lane}});
   loops.applyTo(canvas.tensors());
   loops.mark(canvas.loads(), unroll, Parallel::Unroll);
+  // The compiler can then ask for what a later store needs before it makes the copies.
+  const auto storesCopies = [&](const Tensor& tensor) {
+    return unroll != nullptr && tensor.memory == Memory::Global && tensor.operands[0]->hasLoops() &&
+           tensor.operands[0]->loop[loops.position(unroll)]->isBroadcast();
+  };
+  loops.mark(canvas.tensors(storesCopies), unroll, Parallel::Unroll);
   loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
   return canvas.finish();
 }

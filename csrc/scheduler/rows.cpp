@@ -18,6 +18,8 @@ constexpr int64_t kCarriedRegisters = 40;  // past that, passes recompute from t
 constexpr int64_t kStreamedBytes = 64;     // that a thread asks for at once
 constexpr int64_t kPortableCluster = 8;
 constexpr int64_t kMostNestedSteps = 8;
+constexpr int64_t kStagedBytes = 64;  // for each thread
+constexpr double kLineBytes = 128;
 
 class RowPlanner {
  public:
@@ -38,10 +40,12 @@ class RowPlanner {
 
   Proposal plan(SecondKernel second) {
     const bool needsAgain = reductions_.passes > 1;
-    if (needsAgain && hold()) {
+    if (shape_.stagedRows != 0 && holdStaged()) {
+      shape_.scheduler = needsAgain ? "normalization" : "reduction";
+    } else if (needsAgain && hold()) {
       shape_.scheduler = "normalization";
     } else {
-      stream(!reductions_.spreadsBack && nested_ == 1 && second == SecondKernel::Allowed);
+      stream(reductions_.spreadsBack == 0 && nested_ == 1 && second == SecondKernel::Allowed);
       shape_.scheduler = needsAgain ? "streaming normalization" : "reduction";
     }
     FUSER_REFUSE_UNLESS(nestedSteps() <= kMostNestedSteps,
@@ -55,7 +59,8 @@ class RowPlanner {
 
     const int rereads = shape_.streams ? reductions_.passes - 1 : 0;
     const double cost = traffic_.cost(
-        device_, {.extraBytes = static_cast<double>(rereads * traffic_.readBytes()),
+        device_, {.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
+                                lostToShortRuns() + lostToCluster(),
                   .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)});
     return {cost + (shape_.parts > 1 ? launchCost(device_) : 0),
             [shape = shape_, &device = device_](const FlatFusion& taken) {
@@ -66,6 +71,30 @@ class RowPlanner {
  private:
   int64_t nestedSteps() const { return ceilDiv(nested_, shape_.threadsY * shape_.cluster); }
 
+  // Where other rows lie between the runs of a row, each run costs about a cache line more.
+  double lostToShortRuns() const {
+    const AxisSet run = reductions_.innermostRun(flat_);
+    if (run == reductions_.main) return 0;
+    const auto runBytes = static_cast<double>(shape_.threadsY * flat_.estimate(run) * kVectorBytes /
+                                              traffic_.fullVector());
+    return static_cast<double>(traffic_.bytes()) * std::min(kLineBytes / runBytes, 2.0);
+  }
+
+  // The blocks of a cluster start together, and wait for the slowest.
+  double lostToCluster() const {
+    if (shape_.streams && nested_ == 1) return 0;  // it gains as much from the cache
+    return static_cast<double>(traffic_.bytes() * (shape_.cluster - 1)) / 64;
+  }
+
+  bool holdStaged() {
+    const int64_t wanted = std::min<int64_t>(timesWithin(kStagedBytes, vectorBytes_), 16);
+    if (coverRow({vectors_, wanted, 2 * wanted, device_.threadsPerBlock / shape_.stagedRows},
+                 shape_))
+      return true;
+    shape_.stagedRows = 0;
+    return false;
+  }
+
   // Whether the GPU would stand mostly idle with this many threads for each row.
   bool starves(int64_t threads) const { return rows_ * threads < residentThreads(device_) / 8; }
 
@@ -74,7 +103,9 @@ class RowPlanner {
     const int64_t inRegisters = device_.registersPerMultiprocessor / 2;
     const int64_t inShared = device_.sharedBytesPerMultiprocessor * 5 / 16;
     const int64_t largest = device_.blocksPerCluster;
-    return (spread(inRegisters, std::min(largest, kPortableCluster)) && holdInRegisters()) ||
+    // A nested reduction keeps more in registers than the row, so few such blocks fit at once.
+    const int64_t largestInRegisters = nested_ > 1 ? 1 : std::min(largest, kPortableCluster);
+    return (spread(inRegisters, largestInRegisters) && holdInRegisters()) ||
            (spread(inShared, largest) && holdInShared()) ||
            (spread(inShared * 3 / 2, largest) && holdInShared());
   }

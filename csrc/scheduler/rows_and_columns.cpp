@@ -3,6 +3,7 @@
 // As many blocks as the GPU holds at once each walk a fixed share of the rows. A thread keeps its
 // columns for the whole walk, and their sums in registers. It asks the L2 cache for the next
 // row while it works on this one. A second kernel adds up the blocks' sums.
+#include "scheduler/tools/partials.h"
 #include "scheduler/tools/row_loops.h"
 #include "support/containers.h"
 #include "support/error.h"

@@ -2,6 +2,7 @@
 
 #include "scheduler/tools/reductions.h"
 #include "support/containers.h"
+#include "support/error.h"
 
 namespace fuser {
 
@@ -12,10 +13,17 @@ Proposal propose(const FlatFusion& flat, const Device& device, SecondKernel seco
     return tiled ? *std::move(tiled) : proposePointwise(flat, device);
   }
   if (reductions.across != 0) return proposeRowsAndColumns(flat, reductions, device);
-  if ((reductions.main & only(count(flat.axes) - 1)) != 0) {
-    return proposeRows(flat, reductions, device, second);
+  if ((reductions.main & only(count(flat.axes) - 1)) == 0)
+    return proposeColumns(flat, reductions, device, second);
+  const std::optional<Proposal> staged =
+      second == SecondKernel::Allowed ? proposeStages(flat, reductions, device) : std::nullopt;
+  try {
+    Proposal whole = proposeRows(flat, reductions, device, second);
+    return staged && staged->cost < whole.cost ? *staged : whole;
+  } catch (const Refusal&) {
+    if (!staged) throw;
+    return *staged;
   }
-  return proposeColumns(flat, reductions, device, second);
 }
 
 }  // namespace fuser

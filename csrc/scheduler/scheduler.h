@@ -25,7 +25,7 @@ struct ScheduledKernel {
 struct Proposal {
   // The time it should take, in bytes: as long as a plain copy needs to move that many.
   double cost = 0;
-  // One kernel, or two where blocks leave partial results.
+  // One kernel, or more where the first leaves partial results.
   std::function<std::vector<ScheduledKernel>(const FlatFusion&)> schedule;
 };
 
@@ -51,5 +51,8 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
 // Both in one pass, as the backward of a norm needs.
 Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
                                const Device& device);
+// Some of the reduced axes in one kernel and the rest in another, where that could pay.
+std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& reductions,
+                                      const Device& device);
 
 }  // namespace fuser

@@ -66,13 +66,7 @@ TileLoops tileLoops(Canvas& canvas, const FlatFusion& flat, const TileShape& sha
 
 // Lays a tile out as its writer's loops have it. A reader takes `readerVector` rows at a time.
 void swizzleTile(Tensor& tile, const TileLoops& writer, int readerVector, const IdGraph& exact) {
-  const Domain ids = tile.allIds();
-  const auto own = [&](const Id* like) -> Id* {
-    const auto found = std::ranges::find_if(
-        ids, [&](const Id* id) { return like != nullptr && exact.mapped(id, like); });
-    return found == ids.end() ? nullptr : *found;
-  };
-  Domain allocation = {own(writer.block), own(writer.row), own(writer.piece), own(writer.lane)};
+  Domain allocation = idsLike(tile, {writer.block, writer.row, writer.piece, writer.lane}, exact);
   if (writer.piece != nullptr) {
     const Domain swizzled = tile.derive({.kind = TransformKind::Swizzle, .factor = readerVector},
                                         {allocation[1], allocation[2]});

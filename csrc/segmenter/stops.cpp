@@ -12,10 +12,11 @@ namespace {
 
 constexpr int64_t kLongestFormula = 96;  // ops and loads, counted as a tree
 constexpr int kMostRegroupings = 5;      // reshapes in a row, each of which can double an index
+constexpr int kMostStatistics = 6;       // or in a chain of norms each would redo all before it
 constexpr int64_t kCheap = 6;            // instructions
-constexpr int kFewParts = 8;
 constexpr int64_t kFewCopies = 8;  // one thread makes them all, from a value that it computes once
 constexpr int64_t kLargeCat = int64_t{1} << 20;  // elements
+constexpr int64_t kLongPart = 256;               // elements in a row
 
 // What it takes to compute one element of a tensor from stops and inputs.
 struct Formula {
@@ -128,18 +129,20 @@ class StopFinder {
     return fits(cast.dtype()) && fits(cast.operands[0]->dtype());
   }
 
-  // Parts of one shape end up in one kernel. Others cost a launch each, and interleaved ones would
-  // each write half of every sector.
+  // Parts of one shape end up in one kernel, but interleaved ones would each write half of every
+  // sector. Others cost a launch each, and a pass over all the pages of the result.
   bool worthSplitting(const Store& store) const {
     const Tensor& cat = *store.tensor;
     if (count(cat.operands) > kFewParts) return true;
     const int axis = cat.op.position;
-    bool alike = true;
-    for (const Tensor* part : cat.operands) {
-      if (fusion_.sizes.isLess(part->extent(axis) * store.layout.strides[axis], 8)) return false;
-      alike &= part->extent(axis) == cat.operands[0]->extent(axis);
-    }
-    return alike || fusion_.sizes.isLess(kLargeCat, product(cat.shape()));
+    const bool alike = std::ranges::all_of(cat.operands, [&](const Tensor* part) {
+      return part->extent(axis) == cat.operands[0]->extent(axis);
+    });
+    if (!alike && !fusion_.sizes.isLess(kLargeCat, product(cat.shape()))) return false;
+    return std::ranges::none_of(cat.operands, [&](const Tensor* part) {
+      return fusion_.sizes.isLess(part->extent(axis) * store.layout.strides[axis],
+                                  alike ? kShortestPart : kLongPart);
+    });
   }
 
   std::vector<Spread> findSpread(const std::vector<Tensor*>& tensors) const {
@@ -205,7 +208,10 @@ class StopFinder {
     const bool narrowsNext =
         consumers.size() == 1 && consumers[0]->op.kind == OpKind::Cast && !widens(*consumers[0]);
     if (passesThrough(tensor) || (narrowsNext && tensor.op.kind != OpKind::Cat)) return false;
-    if (formula.length > kLongestFormula) return true;
+    const auto statistics = std::ranges::count_if(formula.sources, [&](const auto& source) {
+      return formulas_[source.first->number].followsReduction;
+    });
+    if (formula.length > kLongestFormula || statistics > kMostStatistics) return true;
     if (spread != Spread::Once && !formula.sources.empty() &&
         (formula.followsReduction || (spread == Spread::Widely && formula.instructions > kCheap))) {
       return true;

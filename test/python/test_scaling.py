@@ -41,6 +41,13 @@ SHAPES = {
         "%x{next} = aten.add.Tensor(%a{i}, %b{i})",
     ),
     "side by side": side_by_side,
+    "norms": lambda steps: repeated(
+        steps // 3,
+        "%a{i} = aten.sum.dim_IntList(%x{i}, [1], keepdim=True)",
+        "%b{i} = aten.sub.Tensor(%x{i}, %a{i})",
+        "%c{i} = aten.sum.dim_IntList(%b{i}, [0], keepdim=True)",
+        "%x{next} = aten.sub.Tensor(%b{i}, %c{i})",
+    ),
 }
 
 

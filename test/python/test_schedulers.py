@@ -82,6 +82,59 @@ def test_rows_of_odd_width_are_read_in_vectors(device):
     assert_like_eager(layer_norm, inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("width", [7, 49, 150])
+def test_short_rows_of_odd_width_pass_through_shared_memory(width, dtype, device):
+    native.set_emulated_device("sm_90")
+    inputs = [
+        random(203, width, device=device, dtype=dtype),
+        random(width, device=device, dtype=dtype),
+    ]
+    for kernel in torch_fuser.explain(rms_norm, *inputs).kernels[:2]:
+        assert "copyAsync" in kernel.source
+        assert "storeVector" in kernel.source
+    assert_like_eager(rms_norm, inputs)
+    assert_like_eager(lambda x: x.relu().mean(-1), inputs[:1])
+
+
+def test_a_total_over_normalized_rows_reads_them_once(device):
+    def entropy(x):
+        return (x.softmax(-1) * x.log_softmax(-1)).sum()
+
+    x = random(300 * MORE, 256, device=device, grad=False)
+    rows, *rest = kernels_of(entropy, [x])
+    assert rows.scheduler == "normalization"
+    assert sum(kernel.bytes_moved for kernel in rest) < x.nbytes / 100
+    assert_like_eager(entropy, [x])
+
+
+def test_short_runs_are_summed_as_columns_first(device):
+    inputs = [random(80, 16 * MORE, 3, 3, device=device)]
+    inputs += [random(16 * MORE, device=device) for _ in range(2)]
+    assert kernels_of(batch_norm_relu, inputs)[0].scheduler == "outer reduction"
+    assert_like_eager(batch_norm_relu, inputs)
+
+
+def test_the_bias_gradient_of_a_gated_unit_takes_no_pass_of_its_own(device):
+    def gated(x, bias):
+        return F.glu(x + bias)
+
+    inputs = [random(2, 50 * MORE, 64, device=device), random(64, device=device)]
+    backward = [k.bytes_moved for k in kernels_of(gated, inputs) if k.phase == "backward"]
+    assert sum(backward) < 2.8 * inputs[0].nbytes
+    assert_like_eager(gated, inputs)
+
+
+@pytest.mark.parametrize("function", [torch.add, lambda x, y: softmax(x + y)])
+def test_the_readers_of_a_large_table_run_together(function, device, monkeypatch, capfd):
+    table = random(64 * MORE, 256, device=device, grad=False)
+    x = random(3, *table.shape, device=device, grad=False)
+    monkeypatch.setenv("TORCH_FUSER_DEBUG", "segments")
+    assert len(kernels_of(function, [x, table])) == 1
+    assert "axes tile < " in capfd.readouterr().err
+    assert_like_eager(function, [x, table])
+
+
 @pytest.mark.parametrize("width", [24, 256, 768])
 def test_row_and_column_sums_take_one_pass(width, device):
     inputs = [random(75 * MORE, width * WIDER, device=device), random(width * WIDER, device=device)]

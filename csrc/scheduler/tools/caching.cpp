@@ -32,4 +32,15 @@ Tensor* cacheOperand(Tensor& consumer, int operand, Memory memory) {
   return consumer.operands.at(operand) = stage(*consumer.operands[operand], memory);
 }
 
+Domain idsLike(const Tensor& tensor, const Domain& like, const IdGraph& exact) {
+  const Domain ids = tensor.allIds();
+  Domain own;
+  for (const Id* other : like) {
+    const auto found = std::ranges::find_if(
+        ids, [&](const Id* id) { return other != nullptr && exact.mapped(id, other); });
+    own.push_back(found == ids.end() ? nullptr : *found);
+  }
+  return own;
+}
+
 }  // namespace fuser

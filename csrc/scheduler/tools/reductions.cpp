@@ -11,10 +11,6 @@ namespace {
 
 constexpr int kMostPasses = 16;
 
-bool reducesOver(const FlatValue& value, AxisSet axes) {
-  return value.op.kind == OpKind::Reduce && value.reduced == axes;
-}
-
 // The reduced axes that some later value or store has again.
 AxisSet axesSpreadBack(const FlatFusion& flat) {
   std::vector<AxisSet> behind(flat.values.size());
@@ -35,8 +31,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
     if (value.reduced != 0) appendUnique(sets, value.reduced);
   }
   if (sets.empty()) return;
-  const AxisSet spread = axesSpreadBack(flat);
-  reductions.spreadsBack = spread != 0;
+  reductions.spreadsBack = axesSpreadBack(flat);
   const AxisSet innermost = only(count(flat.axes) - 1);
   reductions.main = *std::ranges::min_element(
       sets, {}, [&](AxisSet set) { return std::pair((set & innermost) == 0, std::popcount(set)); });
@@ -54,7 +49,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   }
   if (reductions.across == 0) return;
   FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
-  FUSER_REFUSE_UNLESS((spread & reductions.across) == 0,
+  FUSER_REFUSE_UNLESS((reductions.spreadsBack & reductions.across) == 0,
                       "every block would wait for the column sums");
 }
 
@@ -116,6 +111,10 @@ void countPasses(const FlatFusion& flat, Reductions& reductions) {
 
 }  // namespace
 
+AxisSet Reductions::innermostRun(const FlatFusion& flat) const {
+  return main & ~(only(std::bit_width(kept(flat))) - 1);
+}
+
 Reductions analyzeReductions(const FlatFusion& flat) {
   Reductions reductions;
   assignRoles(flat, reductions);
@@ -170,90 +169,6 @@ FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reduction
   for (FlatStore& store : result.stores)
     store.value = copyOf(store.value, storePass(flat, pass, store));
   return result;
-}
-
-TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts) {
-  TwoKernels kernels{flat, flat};
-  auto& [first, second] = kernels;
-  first.stores.clear();
-  second.stores.clear();
-  second.values.clear();
-  // In the second kernel the parts take the place of the outermost reduced axis.
-  const int partAxis = members(axes)[0];
-  for (const int axis : members(axes)) second.axes[axis] = 0;
-  second.axes[partAxis] = Expr::index("part", parts);
-
-  std::vector<int> renumbered(flat.values.size());
-  std::vector<bool> later(flat.values.size());
-  for (int i = 0; i < count(flat.values); ++i) {
-    FlatValue value = flat.values[i];
-    for (int& operand : value.operands) {
-      later[i] = later[i] || later[operand];
-      operand = renumbered[operand];
-    }
-    if (reducesOver(value, axes)) {
-      Shape sizes(flat.axes.size(), 1);
-      for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
-      Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
-      for (const int axis : members(flat.allAxes() & ~value.axes)) layout.strides[axis] = 0;
-      const Expr share = product(sizes);
-      flat.source->buffers.push_back(
-          {.type = value.type, .sizes = {parts, share}, .strides = {share, 1}});
-      first.stores.push_back({i, layout, share});
-      second.values.push_back(
-          {.op = {.kind = OpKind::Read,
-                  .expr = addressOf(layout, second.axes) + second.axes[partAxis] * share},
-           .type = value.type,
-           .buffer = layout.buffer,
-           .axes = value.axes | only(partAxis)});
-      value.operands = {count(second.values) - 1};
-      value.reduced = only(partAxis);
-      later[i] = true;
-    }
-    renumbered[i] = count(second.values);
-    second.values.push_back(std::move(value));
-  }
-  for (const FlatStore& store : flat.stores) {
-    (later[store.value] ? second : first).stores.push_back(store);
-    if (later[store.value]) second.stores.back().value = renumbered[store.value];
-  }
-  first.prune();
-  second.prune();
-  arrangeAxes(second);
-  return kernels;
-}
-
-void placePartials(const Canvas& canvas, const Reference& loops, const Id* part) {
-  for (Tensor* store : canvas.stores()) {
-    if (store->op.kind != OpKind::Partials) continue;
-    Domain loop = store->loop;
-    loop.back()->parallel = part->parallel;
-    loop[loops.position(part)] = loop.back();
-    loop.pop_back();
-    store->setLoopDomain(loop);
-  }
-}
-
-std::vector<ScheduledKernel> scheduleWithPartials(
-    const FlatFusion& flat, AxisSet axes, int64_t parts, const Device& device,
-    const std::function<ScheduledKernel(const FlatFusion&)>& first) {
-  std::vector<ScheduledKernel> kernels;
-  if (parts == 1) {
-    kernels.push_back(first(flat));
-    return kernels;
-  }
-  const TwoKernels halves = splitAtPartials(flat, axes, parts);
-  kernels = propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
-  kernels.insert(kernels.begin(), first(halves.first));
-  return kernels;
-}
-
-double partialBytes(const FlatFusion& flat, AxisSet axes) {
-  int64_t bytes = 0;
-  for (const FlatValue& value : flat.values) {
-    if (reducesOver(value, axes)) bytes += flat.estimate(value.axes) * byteSize(value.type);
-  }
-  return static_cast<double>(bytes);
 }
 
 }  // namespace fuser

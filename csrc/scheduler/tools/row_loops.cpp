@@ -1,15 +1,23 @@
 #include "scheduler/tools/row_loops.h"
 
 #include <cmath>
+#include <numeric>
 
+#include "scheduler/tools/partials.h"
+#include "scheduler/tools/staging.h"
 #include "support/containers.h"
 
 namespace fuser {
 namespace {
 
+constexpr int64_t kFewScalars = 6;
+constexpr int64_t kWidestStagedRow = 512;  // past that, shifting each row costs less
+constexpr int64_t kManyRows = 64;
+
 // Whether there are rows enough for a block to take only those of one alignment.
 bool sumsWholeColumns(const FlatFusion& flat, const Reductions& reductions) {
-  return reductions.across == reductions.kept(flat) && flat.estimate(reductions.across) >= 64 &&
+  return reductions.across == reductions.kept(flat) &&
+         flat.estimate(reductions.across) >= kManyRows &&
          std::ranges::all_of(flat.values, [&](const FlatValue& value) {
            return value.reduced != reductions.across || value.axes == reductions.main;
          });
@@ -94,6 +102,40 @@ void placeShiftedPartials(Tensor& store, const Reductions& roles, const RowShape
   own.order(columns.after({{block, Parallel::BlockY}}));
 }
 
+// The loops over the rows, from the outermost.
+struct RowLoops {
+  Id* batch = nullptr;
+  Id* block = nullptr;
+  Id* thread = nullptr;
+  Id* step = nullptr;
+};
+
+RowLoops mergeRows(Reference& loops, const FlatFusion& flat, const Reductions& roles) {
+  if (roles.across == 0) return {.block = loops.merge(roles.kept(flat))};
+  return {loops.merge(roles.kept(flat) & ~roles.across), loops.merge(roles.across)};
+}
+
+void splitRows(Reference& loops, RowLoops& rows, const Reductions& roles, const RowShape& shape) {
+  const bool persists = roles.across != 0;
+  if (persists && shape.align) {
+    std::tie(rows.step, rows.block) = loops.split(rows.block, shape.parts);
+    std::tie(rows.step, rows.thread) = loops.split(rows.step, shape.threadsY);
+  } else if (roles.nested == 0) {
+    std::tie(rows.block, rows.thread) = loops.split(rows.block, shape.threadsY);
+    if (persists) std::tie(rows.step, rows.block) = loops.split(rows.block, shape.parts);
+  }
+}
+
+void scheduleStaging(const StagedRows& staged, Canvas& canvas, const FlatFusion& flat,
+                     const Reductions& roles, const RowShape& shape) {
+  Reference loops = canvas.reference();
+  RowLoops rows = mergeRows(loops, flat, roles);
+  splitRows(loops, rows, roles, shape);
+  const Parallel block = roles.across != 0 ? Parallel::BlockY : Parallel::BlockX;
+  staged.schedule(loops, {{{rows.block, block}, {rows.step}}, rows.thread, loops.merge(roles.main)},
+                  shape.threadsX, shape.threadsY);
+}
+
 ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
                               const RowShape& shape) {
   std::vector<int> held = shape.streams ? std::vector<int>{} : fullLoads(whole);
@@ -104,41 +146,37 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   Canvas canvas(flat, shape.scheduler, shape.parts);
   Reference loops = canvas.reference();
   const bool persists = roles.across != 0;
-  Id* batch = persists ? loops.merge(roles.kept(flat) & ~roles.across) : nullptr;
-  Id* block = loops.merge(persists ? roles.across : roles.kept(flat));
-  const ColumnLoops columns = splitColumns(loops, block, roles, shape);
-  Id* rowThread = nullptr;
-  Id* rowStep = nullptr;
-  if (persists && shape.align) {
-    std::tie(rowStep, block) = loops.split(block, shape.parts);
-    std::tie(rowStep, rowThread) = loops.split(rowStep, shape.threadsY);
-  } else if (roles.nested == 0) {
-    std::tie(block, rowThread) = loops.split(block, shape.threadsY);
-    if (persists) std::tie(rowStep, block) = loops.split(block, shape.parts);
-  }
+  RowLoops rows = mergeRows(loops, flat, roles);
+  const ColumnLoops columns = splitColumns(loops, rows.block, roles, shape);
+  splitRows(loops, rows, roles, shape);
+  std::optional<StagedRows> staged;
+  if (shape.stagedRows != 0) staged.emplace(canvas, flat);
   const auto [nestedRest, nestedThread] = loops.split(loops.merge(roles.nested), shape.threadsY);
   const auto [nestedStep, nestedRank] =
       loops.split(nestedRest, shape.clusterIsNested ? shape.cluster : 1);
-  loops.order(columns.after({{batch, Parallel::BlockX},
-                             {block, persists ? Parallel::BlockY : Parallel::BlockX},
-                             {rowThread, Parallel::ThreadY},
-                             {rowStep},
+  loops.order(columns.after({{rows.batch, Parallel::BlockX},
+                             {rows.block, persists ? Parallel::BlockY : Parallel::BlockX},
+                             {staged ? rows.step : nullptr},
+                             {rows.thread, Parallel::ThreadY},
+                             {staged ? nullptr : rows.step},
                              {nestedRank, Parallel::Cluster},
                              {nestedThread, Parallel::ThreadY},
                              {nestedStep}}));
 
   std::vector<Tensor*> early = shape.streams ? canvas.loads() : std::vector<Tensor*>{};
   for (const int value : held) {
-    Tensor* load = canvas.value(value);
+    canvas.value(value)->prefetches = shape.prefetches;
+    Tensor* load = staged ? staged->scalarsOf(canvas.value(value)) : canvas.value(value);
     load->memory = shape.heldIn;
     load->staysPacked = shape.recomputes;
-    load->prefetches = shape.prefetches;
     // All that is held is asked for at the start, not after a barrier.
     canvas.keepOutside(*load, loops,
                        {nestedRank, nestedThread, nestedStep, columns.rank, columns.thread});
     early.push_back(load);
   }
-  loops.applyTo(canvas.tensors());
+  loops.applyTo(
+      canvas.tensors([&](const Tensor& tensor) { return !staged || !staged->moves(tensor); }));
+  if (staged) scheduleStaging(*staged, canvas, flat, roles, shape);
   loops.mark(early, columns.unroll, Parallel::Unroll);
   if (!shape.streams) loops.mark(early, nestedStep, Parallel::Unroll);
   loops.mark(canvas.accesses(), columns.lane, Parallel::Vectorize);
@@ -157,7 +195,7 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
       if (store->op.kind == OpKind::Partials) placeShiftedPartials(*store, roles, shape);
     }
   } else {
-    placePartials(canvas, loops, persists ? block : columns.part);
+    placePartials(canvas, loops, persists ? rows.block : columns.part);
   }
   return canvas.finish(shape.minimumBlocks);
 }
@@ -173,9 +211,21 @@ int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const
   shape.align = aligns ? traffic.rowAlignment() : std::nullopt;
   if (shape.align) shape.vector = traffic.fullVector();
   const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
+  const int full = traffic.fullVector();
+  const bool stages =
+      plainRows && flat.volume(reductions.main).isConstant() && width > kFewScalars &&
+      width <= kWidestStagedRow && std::gcd(width, full) < std::min(full, 4) &&
+      flat.estimate(reductions.kept(flat)) >= kManyRows && canStageRows(flat, traffic);
+  if (stages) {
+    shape.align = std::nullopt;
+    shape.vector = 1;
+    shape.fewestThreads = 1;
+    shape.stagedRows = full / std::gcd(width, full);
+    return width;
+  }
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
   if (shape.vector == 1)
-    shape.fewestThreads = width <= 6 ? 1 : std::max(2 * traffic.fullVector(), 8);
+    shape.fewestThreads = width <= kFewScalars ? 1 : std::max(2 * traffic.fullVector(), 8);
   return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
 }
 
@@ -199,6 +249,7 @@ bool coverRow(const Cover& cover, RowShape& shape) {
 
 int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t threads) {
   const int64_t most = timesWithin(threads, shape.threadsX);
+  if (shape.stagedRows != 0) return roundUp(most, shape.stagedRows);
   const Expr all = flat.volume(rows);
   return all.isConstant() ? std::min(most, powerOfTwoAtLeast(all.constant())) : most;
 }

@@ -17,7 +17,9 @@ struct RowShape {
   std::string scheduler;
   int vector = 1;
   std::optional<TransformSpec> align;  // shifts each row so that its vectors are aligned
-  int64_t fewestThreads = 8;           // for a row, or their accesses would not fill sectors
+  // If not 0, a block's rows pass through shared memory, and their number is a multiple of this.
+  int64_t stagedRows = 0;
+  int64_t fewestThreads = 8;  // for a row, or their accesses would not fill sectors
   int64_t threadsX = 1;
   int64_t unroll = 1;  // vectors that a thread loads at once
   // The row is walked in steps, and read again by each pass. Otherwise `unroll` covers it.

@@ -1,0 +1,47 @@
+// A reduction over several axes as two kernels: one over some of the axes, and one over the rest.
+//
+// The sum of a loss over all rows and columns can then stay beside the softmax of each row. And
+// batch norm over 7 x 7 images sums over the batch first, as columns, rather than over short runs.
+#include "scheduler/tools/partials.h"
+#include "scheduler/tools/reductions.h"
+#include "support/containers.h"
+#include "support/error.h"
+
+namespace fuser {
+namespace {
+
+// The axes of the first stage, or none.
+AxisSet firstAxes(const FlatFusion& flat, const Reductions& reductions) {
+  if (reductions.across != 0 || (reductions.main & only(count(flat.axes) - 1)) == 0) return 0;
+  if (reductions.nested == 0) {
+    return reductions.spreadsBack ? 0 : reductions.main & ~reductions.innermostRun(flat);
+  }
+  const auto reducesBoth = [&](const FlatValue& value) {
+    return value.reduced == (reductions.main | reductions.nested);
+  };
+  const bool isFinal = (reductions.spreadsBack & reductions.nested) == 0;
+  return isFinal && std::ranges::any_of(flat.values, reducesBoth) ? reductions.main : 0;
+}
+
+}  // namespace
+
+std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& reductions,
+                                      const Device& device) {
+  const AxisSet axes = firstAxes(flat, reductions);
+  if (axes == 0) return std::nullopt;
+  const auto stages = std::make_shared<TwoKernels>(splitAtAxes(flat, axes));
+  try {
+    const Proposal first = propose(stages->first, device);
+    const Proposal second = propose(stages->second, device);
+    return Proposal{first.cost + second.cost, [=](const FlatFusion&) {
+                      std::vector<ScheduledKernel> kernels = first.schedule(stages->first);
+                      std::ranges::move(second.schedule(stages->second),
+                                        std::back_inserter(kernels));
+                      return kernels;
+                    }};
+  } catch (const Refusal&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace fuser

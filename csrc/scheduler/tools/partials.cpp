@@ -1,0 +1,130 @@
+#include "scheduler/tools/partials.h"
+
+#include "support/containers.h"
+
+namespace fuser {
+namespace {
+
+bool reducesOver(const FlatValue& value, AxisSet axes) {
+  return value.op.kind == OpKind::Reduce && value.reduced == axes;
+}
+
+// A new temporary for `copies` of the value, one after the other.
+Layout addPartialsBuffer(const FlatFusion& flat, const FlatValue& value, int64_t copies) {
+  Shape sizes(flat.axes.size(), 1);
+  for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
+  Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
+  for (const int axis : members(flat.allAxes() & ~value.axes)) layout.strides[axis] = 0;
+  const Expr share = product(sizes);
+  flat.source->buffers.push_back(
+      {.type = value.type, .sizes = {copies, share}, .strides = {share, 1}});
+  return layout;
+}
+
+// Makes the first kernel store its share of a reduction, and returns the second's load of that.
+using Handover = std::function<std::optional<FlatValue>(int value, FlatFusion& first)>;
+
+// The second kernel has `axes`. It reduces what it is handed, and computes all that follows.
+TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& handOver) {
+  TwoKernels kernels{{flat.source, flat.axes, flat.values}, {flat.source, axes}};
+  auto& [first, second] = kernels;
+  std::vector<int> renumbered(flat.values.size());
+  std::vector<bool> later(flat.values.size());
+  for (int i = 0; i < count(flat.values); ++i) {
+    FlatValue value = flat.values[i];
+    for (int& operand : value.operands) {
+      later[i] = later[i] || later[operand];
+      operand = renumbered[operand];
+    }
+    if (const std::optional<FlatValue> load = handOver(i, first)) {
+      value.operands = {count(second.values)};
+      value.reduced = load->axes & ~value.axes;
+      second.values.push_back(*load);
+      later[i] = true;
+    }
+    renumbered[i] = count(second.values);
+    second.values.push_back(std::move(value));
+  }
+  for (const FlatStore& store : flat.stores) {
+    (later[store.value] ? second : first).stores.push_back(store);
+    if (later[store.value]) second.stores.back().value = renumbered[store.value];
+  }
+  first.prune();
+  second.prune();
+  AxisSet used = 0;
+  for (const FlatValue& value : second.values) used |= value.axes | value.reduced;
+  for (const FlatStore& store : second.stores) used |= store.axes();
+  for (const int axis : members(flat.allAxes() & ~used)) second.axes[axis] = 0;
+  arrangeAxes(second);
+  return kernels;
+}
+
+}  // namespace
+
+TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts) {
+  // In the second kernel the parts take the place of the outermost reduced axis.
+  const int partAxis = members(axes)[0];
+  Indices later = flat.axes;
+  later[partAxis] = Expr::index("part", parts);
+  return divide(flat, later, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
+    const FlatValue& value = flat.values[index];
+    if (!reducesOver(value, axes)) return std::nullopt;
+    const Layout layout = addPartialsBuffer(flat, value, parts);
+    const Expr share = flat.volume(value.axes);
+    first.stores.push_back({index, layout, share});
+    return FlatValue{
+        .op = {.kind = OpKind::Read, .expr = addressOf(layout, later) + later[partAxis] * share},
+        .type = value.type,
+        .buffer = layout.buffer,
+        .axes = value.axes | only(partAxis)};
+  });
+}
+
+TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes) {
+  return divide(flat, flat.axes, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
+    FlatValue& value = first.values[index];
+    if ((value.reduced & axes) != axes || value.reduced == axes) return std::nullopt;
+    value.axes |= std::exchange(value.reduced, axes) & ~axes;
+    const Layout layout = addPartialsBuffer(flat, value, 1);
+    first.stores.push_back({index, layout});
+    return FlatValue{.op = {.kind = OpKind::Read, .expr = addressOf(layout, flat.axes)},
+                     .type = value.type,
+                     .buffer = layout.buffer,
+                     .axes = value.axes};
+  });
+}
+
+void placePartials(const Canvas& canvas, const Reference& loops, const Id* part) {
+  for (Tensor* store : canvas.stores()) {
+    if (store->op.kind != OpKind::Partials) continue;
+    Domain loop = store->loop;
+    loop.back()->parallel = part->parallel;
+    loop[loops.position(part)] = loop.back();
+    loop.pop_back();
+    store->setLoopDomain(loop);
+  }
+}
+
+std::vector<ScheduledKernel> scheduleWithPartials(
+    const FlatFusion& flat, AxisSet axes, int64_t parts, const Device& device,
+    const std::function<ScheduledKernel(const FlatFusion&)>& first) {
+  std::vector<ScheduledKernel> kernels;
+  if (parts == 1) {
+    kernels.push_back(first(flat));
+    return kernels;
+  }
+  const TwoKernels halves = splitAtPartials(flat, axes, parts);
+  kernels = propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
+  kernels.insert(kernels.begin(), first(halves.first));
+  return kernels;
+}
+
+double partialBytes(const FlatFusion& flat, AxisSet axes) {
+  int64_t bytes = 0;
+  for (const FlatValue& value : flat.values) {
+    if (reducesOver(value, axes)) bytes += flat.estimate(value.axes) * byteSize(value.type);
+  }
+  return static_cast<double>(bytes);
+}
+
+}  // namespace fuser

@@ -1,0 +1,80 @@
+#include "scheduler/tools/staging.h"
+
+#include "id_model/id_model.h"
+#include "scheduler/tools/caching.h"
+#include "support/containers.h"
+
+namespace fuser {
+namespace {
+
+bool isRun(const FlatFusion& flat, const Access& access, int vector) {
+  const FlatValue& value = flat.values[access.value];
+  const bool plain = access.isStore ? value.axes == flat.allAxes()
+                                    : value.operands.empty() && value.op.condition == 1;
+  Expr position = 0;
+  for (int axis = 0; axis < count(flat.axes); ++axis)
+    position = position * flat.extent(axis) + flat.axes[axis];
+  const Expr offset = access.address - position;
+  return plain && flat.axesOf(offset) == 0 && alignment(offset, vector) == vector &&
+         flat.source->buffers[access.buffer].alignment == kVectorBytes;
+}
+
+}  // namespace
+
+bool canStageRows(const FlatFusion& flat, const Traffic& traffic) {
+  return std::ranges::any_of(traffic.accesses(), [&](const Access& access) {
+    return isRun(flat, access, traffic.fullVector());
+  });
+}
+
+StagedRows::StagedRows(Canvas& canvas, const FlatFusion& flat)
+    : canvas_(canvas), vector_(Traffic(flat).fullVector()) {
+  auto nextStore = canvas.stores().begin();
+  for (const Access& access : flat.accesses()) {
+    Tensor* tensor = access.isStore ? *nextStore++ : canvas.value(access.value);
+    if (!isRun(flat, access, vector_)) continue;
+    movers_.push_back(tensor);
+    if (access.isStore) {
+      tiles_.push_back(cacheOperand(*tensor, 0, Memory::Shared));
+      tiles_.back()->type = tensor->type;
+      movers_.push_back(cacheOperand(*tensor, 0, Memory::Local));
+    } else {
+      tensor->memory = Memory::Shared;
+      tiles_.push_back(tensor);
+      scalars_.emplace_back(tensor, cacheAfter(*tensor, Memory::Local));
+    }
+  }
+}
+
+Tensor* StagedRows::scalarsOf(Tensor* load) const {
+  const auto found = std::ranges::find(scalars_, load, &std::pair<Tensor*, Tensor*>::first);
+  return found == scalars_.end() ? load : found->second;
+}
+
+bool StagedRows::moves(const Tensor& tensor) const { return contains(movers_, &tensor); }
+
+void StagedRows::schedule(Reference& loops, const Run& run, int64_t threadsX,
+                          int64_t threadsY) const {
+  const auto [vectors, lane] = loops.split(loops.merge({run.row, run.column}), vector_);
+  const auto [rest, threadX] = loops.split(vectors, threadsX);
+  const auto [unroll, threadY] = loops.split(rest, threadsY);
+  std::vector<Reference::Axis> order = run.outer;
+  order.insert(order.end(),
+               {{threadY, Parallel::ThreadY}, {threadX, Parallel::ThreadX}, {unroll}, {lane}});
+  loops.order(order);
+  loops.applyTo(movers_);
+  loops.mark(movers_, unroll, Parallel::Unroll);
+  loops.mark(movers_, lane, Parallel::Vectorize);
+
+  Domain layout;
+  for (const Reference::Axis& axis : run.outer) layout.push_back(axis.id);
+  appendAll(layout, Domain{run.row, run.column});
+  const IdGraph exact = buildGraph(canvas_.fusion(), Mapping::Exact);
+  for (Tensor* tile : tiles_) {
+    Domain allocation = idsLike(*tile, layout, exact);
+    std::erase(allocation, nullptr);
+    tile->setAllocationDomain(allocation);
+  }
+}
+
+}  // namespace fuser

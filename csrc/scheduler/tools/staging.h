@@ -1,0 +1,43 @@
+// Short rows of odd width, by way of shared memory.
+//
+// No row starts at a vector, but the rows of one block together are a run that does. The block
+// moves that run in whole vectors, and each row's threads take their scalars from shared memory.
+#pragma once
+
+#include <vector>
+
+#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/traffic.h"
+
+namespace fuser {
+
+// Whether some full-size access is such a run of rows along the innermost axis.
+bool canStageRows(const FlatFusion& flat, const Traffic& traffic);
+
+class StagedRows {
+ public:
+  // Adds the copies to the canvas.
+  StagedRows(Canvas& canvas, const FlatFusion& flat);
+
+  // What the rows' threads read in place of this load.
+  Tensor* scalarsOf(Tensor* load) const;
+  // Whether it runs in the loops that move the run, and not in those of the rows.
+  bool moves(const Tensor& tensor) const;
+
+  // The loops that choose a block's run, and the axes within it.
+  struct Run {
+    std::vector<Reference::Axis> outer;
+    Id* row = nullptr;
+    Id* column = nullptr;
+  };
+  void schedule(Reference& loops, const Run& run, int64_t threadsX, int64_t threadsY) const;
+
+ private:
+  Canvas& canvas_;
+  int vector_;
+  std::vector<Tensor*> movers_;
+  std::vector<Tensor*> tiles_;
+  std::vector<std::pair<Tensor*, Tensor*>> scalars_;  // by load
+};
+
+}  // namespace fuser
