@@ -1,6 +1,7 @@
 """Times the reference workloads under eager, Inductor and the fuser, and checks the results.
 
 python -m benchmarks.kernels
+python -m benchmarks.kernels further
 python -m benchmarks.kernels wide 'rope*' --backends fuser --profile --registers
 python -m benchmarks.kernels repeat_then_math --variant TORCH_FUSER_DISABLE=move_repeats
 """
@@ -8,6 +9,7 @@ python -m benchmarks.kernels repeat_then_math --variant TORCH_FUSER_DISABLE=move
 import statistics
 
 from benchmarks import common, workload_job
+from benchmarks.further_workloads import FURTHER_WORKLOADS
 from benchmarks.workloads import WORKLOADS, Workload
 from torch_fuser._measure import format_table
 
@@ -29,7 +31,8 @@ def main() -> None:
     parser = common.new_parser(__doc__)
     workload_job.add_flags(parser)
     flags = common.parse(parser)
-    workloads = common.select(flags.names, WORKLOADS, lambda w: [w.name, w.family])
+    offered = WORKLOADS + FURTHER_WORKLOADS if flags.names else WORKLOADS
+    workloads = common.select(flags.names, offered, lambda w: [w.name, w.family])
     record = workload_job.run_workloads(
         workloads, flags, families={w.name: w.family for w in workloads}
     )
