@@ -19,6 +19,7 @@ constexpr int64_t kStreamedBytes = 64;     // that a thread asks for at once
 constexpr int64_t kPortableCluster = 8;
 constexpr int64_t kMostNestedSteps = 8;
 constexpr int64_t kStagedBytes = 64;  // for each thread
+constexpr int64_t kMostStagedScalars = 16;
 constexpr double kLineBytes = 128;
 
 class RowPlanner {
@@ -28,7 +29,7 @@ class RowPlanner {
         reductions_(reductions),
         device_(device),
         traffic_(flat),
-        vectors_(describeRows(flat, reductions, traffic_, shape_)),
+        vectors_(describeRows(flat, reductions, traffic_, device, shape_)),
         vectorBytes_(fullLoadBytes(flat) * shape_.vector),
         rows_(flat.estimate(reductions.kept(flat))),
         nested_(flat.estimate(reductions.nested)),
@@ -40,7 +41,8 @@ class RowPlanner {
 
   Proposal plan(SecondKernel second) {
     const bool needsAgain = reductions_.passes > 1;
-    if (shape_.stagedRows != 0 && holdStaged()) {
+    if (shape_.staging) {
+      holdStaged();
       shape_.scheduler = needsAgain ? "normalization" : "reduction";
     } else if (needsAgain && hold()) {
       shape_.scheduler = "normalization";
@@ -86,13 +88,10 @@ class RowPlanner {
     return static_cast<double>(traffic_.bytes() * (shape_.cluster - 1)) / 64;
   }
 
-  bool holdStaged() {
-    const int64_t wanted = std::min<int64_t>(timesWithin(kStagedBytes, vectorBytes_), 16);
-    if (coverRow({vectors_, wanted, 2 * wanted, device_.threadsPerBlock / shape_.stagedRows},
-                 shape_))
-      return true;
-    shape_.stagedRows = 0;
-    return false;
+  // A staged row is short enough that this always finds a cover.
+  void holdStaged() {
+    const int64_t wanted = std::min(timesWithin(kStagedBytes, vectorBytes_), kMostStagedScalars);
+    coverRow({vectors_, wanted, 2 * kMostStagedScalars, device_.threadsPerBlock}, shape_);
   }
 
   // Whether the GPU would stand mostly idle with this many threads for each row.

@@ -72,16 +72,16 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   RowShape shape{.scheduler = "rows and columns", .prefetches = true};
   int64_t perVector = 0;
   const auto spread = [&](OddRows odd) {
-    const int64_t vectors = describeRows(flat, reductions, traffic, shape, odd);
+    const int64_t vectors = describeRows(flat, reductions, traffic, device, shape, odd);
     perVector = registersPerVector(flat, reductions, shape);
     return spreadRow(vectors, perVector, device, shape);
   };
   // Shifting rows pays only for 16-bit elements, where a lone block's threads have several vectors
   // each. Elsewhere the ragged ends cost more than scalar loads do.
-  const bool aligned =
-      spread(OddRows::Align) &&
+  const bool widened =
+      spread(OddRows::Widen) && (!shape.staging || shape.cluster == 1) &&
       (!shape.align || (shape.vector == 8 && shape.cluster == 1 && shape.unroll > 1));
-  FUSER_REFUSE_UNLESS(aligned || spread(OddRows::Scalar),
+  FUSER_REFUSE_UNLESS(widened || spread(OddRows::Scalar),
                       "a row's column sums would not fit on the chip");
   shape.recomputes = shape.unroll > 1;
 

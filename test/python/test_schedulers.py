@@ -97,6 +97,15 @@ def test_short_rows_of_odd_width_pass_through_shared_memory(width, dtype, device
     assert_like_eager(lambda x: x.relu().mean(-1), inputs[:1])
 
 
+def test_staged_rows_fit_in_shared_memory(device):
+    def function(*rows):
+        return [row - sum(rows).amax(-1, keepdim=True) for row in rows]
+
+    width = 501 if ON_GPU else 7
+    inputs = [random(64, width, device=device, dtype=torch.float64, grad=False) for _ in range(9)]
+    assert_like_eager(function, inputs)
+
+
 def test_a_total_over_normalized_rows_reads_them_once(device):
     def entropy(x):
         return (x.softmax(-1) * x.log_softmax(-1)).sum()

@@ -1,17 +1,14 @@
 #include "scheduler/tools/row_loops.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "scheduler/tools/partials.h"
-#include "scheduler/tools/staging.h"
 #include "support/containers.h"
 
 namespace fuser {
 namespace {
 
 constexpr int64_t kFewScalars = 6;
-constexpr int64_t kWidestStagedRow = 512;  // past that, shifting each row costs less
 constexpr int64_t kManyRows = 64;
 
 // Whether there are rows enough for a block to take only those of one alignment.
@@ -150,7 +147,7 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   const ColumnLoops columns = splitColumns(loops, rows.block, roles, shape);
   splitRows(loops, rows, roles, shape);
   std::optional<StagedRows> staged;
-  if (shape.stagedRows != 0) staged.emplace(canvas, flat);
+  if (shape.staging) staged.emplace(canvas, flat);
   const auto [nestedRest, nestedThread] = loops.split(loops.merge(roles.nested), shape.threadsY);
   const auto [nestedStep, nestedRank] =
       loops.split(nestedRest, shape.clusterIsNested ? shape.cluster : 1);
@@ -203,38 +200,32 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
 }  // namespace
 
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
-                     RowShape& shape, OddRows odd) {
+                     const Device& device, RowShape& shape, OddRows odd) {
   shape.vector = traffic.vectorElements(reductions.main);
+  const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
   const bool plainRows = reductions.main == only(count(flat.axes) - 1) && reductions.nested == 0 &&
                          (reductions.across == 0 || sumsWholeColumns(flat, reductions));
-  const bool aligns = odd == OddRows::Align && plainRows && shape.vector < traffic.fullVector();
-  shape.align = aligns ? traffic.rowAlignment() : std::nullopt;
-  if (shape.align) shape.vector = traffic.fullVector();
-  const int64_t width = flat.source->sizes.atMost(flat.volume(reductions.main), 2);
-  const int full = traffic.fullVector();
+  const bool widens = odd == OddRows::Widen && plainRows && shape.vector < traffic.fullVector();
   const bool stages =
-      plainRows && flat.volume(reductions.main).isConstant() && width > kFewScalars &&
-      width <= kWidestStagedRow && std::gcd(width, full) < std::min(full, 4) &&
-      flat.estimate(reductions.kept(flat)) >= kManyRows && canStageRows(flat, traffic);
-  if (stages) {
-    shape.align = std::nullopt;
-    shape.vector = 1;
-    shape.fewestThreads = 1;
-    shape.stagedRows = full / std::gcd(width, full);
-    return width;
-  }
+      widens && width > kFewScalars && flat.estimate(reductions.kept(flat)) >= kManyRows;
+  shape.staging = stages ? planStaging(flat, traffic, device) : std::nullopt;
+  shape.align = widens && !shape.staging ? traffic.rowAlignment() : std::nullopt;
+  if (shape.staging) shape.vector = 1;
+  if (shape.align) shape.vector = traffic.fullVector();
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
-  if (shape.vector == 1)
-    shape.fewestThreads = width <= kFewScalars ? 1 : std::max(2 * traffic.fullVector(), 8);
+  const bool alone = shape.staging || width <= kFewScalars;
+  shape.fewestThreads = shape.vector > 1 ? 8 : alone ? 1 : std::max(2 * traffic.fullVector(), 8);
   return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
 }
 
 bool coverRow(const Cover& cover, RowShape& shape) {
+  const int64_t fewestRows = shape.staging ? shape.staging->multiple : 1;
   double best = INFINITY;
   for (int64_t unroll = 1; unroll <= cover.mostUnroll; ++unroll) {
     const int64_t threads = teamSize(
         std::max(ceilDiv(cover.vectors, unroll), std::min(cover.vectors, shape.fewestThreads)));
-    if (threads > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll) continue;
+    if (threads * fewestRows > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll)
+      continue;
     const double idle = static_cast<double>(threads * unroll) / static_cast<double>(cover.vectors);
     const double doublings =
         std::log2(static_cast<double>(unroll) / static_cast<double>(cover.wanted));
@@ -249,7 +240,7 @@ bool coverRow(const Cover& cover, RowShape& shape) {
 
 int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t threads) {
   const int64_t most = timesWithin(threads, shape.threadsX);
-  if (shape.stagedRows != 0) return roundUp(most, shape.stagedRows);
+  if (shape.staging) return std::min(roundUp(most, shape.staging->multiple), shape.staging->most);
   const Expr all = flat.volume(rows);
   return all.isConstant() ? std::min(most, powerOfTwoAtLeast(all.constant())) : most;
 }

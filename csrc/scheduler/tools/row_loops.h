@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "scheduler/tools/reductions.h"
+#include "scheduler/tools/staging.h"
 #include "scheduler/tools/traffic.h"
 
 namespace fuser {
@@ -17,9 +18,8 @@ struct RowShape {
   std::string scheduler;
   int vector = 1;
   std::optional<TransformSpec> align;  // shifts each row so that its vectors are aligned
-  // If not 0, a block's rows pass through shared memory, and their number is a multiple of this.
-  int64_t stagedRows = 0;
-  int64_t fewestThreads = 8;  // for a row, or their accesses would not fill sectors
+  std::optional<Staging> staging;      // or passes a block's rows through shared memory
+  int64_t fewestThreads = 8;           // for a row, or their accesses would not fill sectors
   int64_t threadsX = 1;
   int64_t unroll = 1;  // vectors that a thread loads at once
   // The row is walked in steps, and read again by each pass. Otherwise `unroll` covers it.
@@ -36,10 +36,10 @@ struct RowShape {
   int minimumBlocks = 0;
 };
 
-// Sets the vector width and the alignment. Returns the vectors in a row.
-enum class OddRows : uint8_t { Align, Scalar };
+// Sets the vector width, and the alignment or the staging. Returns the vectors in a row.
+enum class OddRows : uint8_t { Widen, Scalar };
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
-                     RowShape& shape, OddRows odd = OddRows::Align);
+                     const Device& device, RowShape& shape, OddRows odd = OddRows::Widen);
 
 // Sets threadsX and unroll to cover `vectors` with few idle threads, and with unroll near `wanted`.
 // Returns false if the limits do not allow that.

@@ -7,6 +7,8 @@
 namespace fuser {
 namespace {
 
+constexpr int kUsefulVector = 4;  // elements
+
 bool isRun(const FlatFusion& flat, const Access& access, int vector) {
   const FlatValue& value = flat.values[access.value];
   const bool plain = access.isStore ? value.axes == flat.allAxes()
@@ -21,10 +23,23 @@ bool isRun(const FlatFusion& flat, const Access& access, int vector) {
 
 }  // namespace
 
-bool canStageRows(const FlatFusion& flat, const Traffic& traffic) {
-  return std::ranges::any_of(traffic.accesses(), [&](const Access& access) {
-    return isRun(flat, access, traffic.fullVector());
-  });
+std::optional<Staging> planStaging(const FlatFusion& flat, const Traffic& traffic,
+                                   const Device& device) {
+  const Expr extent = flat.extent(count(flat.axes) - 1);
+  const int vector = traffic.fullVector();
+  if (!extent.isConstant() || alignment(extent, kUsefulVector) >= std::min(vector, kUsefulVector))
+    return std::nullopt;
+  const int64_t width = extent.constant();
+  int64_t rowBytes = 0;
+  for (const Access& access : traffic.accesses()) {
+    if (isRun(flat, access, vector)) rowBytes += width * traffic.elementBytes(access);
+  }
+  if (rowBytes == 0) return std::nullopt;
+  const int64_t multiple = vector / alignment(extent, vector);
+  const int64_t most = device.sharedBytesPerMultiprocessor / 4 / rowBytes / multiple * multiple;
+  // Wider rows are better shifted one by one.
+  if (most == 0 || width > device.threadsPerBlock / 2) return std::nullopt;
+  return Staging{multiple, most};
 }
 
 StagedRows::StagedRows(Canvas& canvas, const FlatFusion& flat)

@@ -11,8 +11,14 @@
 
 namespace fuser {
 
-// Whether some full-size access is such a run of rows along the innermost axis.
-bool canStageRows(const FlatFusion& flat, const Traffic& traffic);
+// How many rows a block may take.
+struct Staging {
+  int64_t multiple = 1;
+  int64_t most = 1;
+};
+// For rows along the innermost axis. Empty unless some access is such a run, and it pays and fits.
+std::optional<Staging> planStaging(const FlatFusion& flat, const Traffic& traffic,
+                                   const Device& device);
 
 class StagedRows {
  public:
