@@ -11,6 +11,7 @@ namespace {
 
 // Indices that grow past this are not worth following.
 constexpr int64_t kLargestIndex = 64;
+constexpr int64_t kFewElements = int64_t{1} << 19;
 
 const Expr& unknown() {
   static const Expr symbol = Expr::symbol("?", {.low = 0});
@@ -137,16 +138,29 @@ void Placement::guessRest(const Tensor* anchor) {
   if (!contains(place, unknown())) return;
   for (int i = count(place) - 1; i >= 0; --i) {
     if (place[i] != unknown()) continue;
-    const auto isFree = [&](const Expr& axis) {
-      return axis.limit() == anchor->logical[i]->extent &&
-             std::ranges::none_of(place, [&](const Expr& index) { return dependsOn(index, axis); });
-    };
-    // It may be what is left of an axis that the place has only a part of.
-    while (std::ranges::none_of(axes_, isFree))
-      FUSER_REFUSE_UNLESS(refine(), "their shapes do not line up");
-    place[i] = *std::find_if(axes_.rbegin(), axes_.rend(), isFree);
+    place[i] = freeAxis(place, anchor->logical[i]->extent, anchor->fusion.sizes);
   }
   spread(anchor);
+}
+
+Expr Placement::freeAxis(const Indices& place, const Expr& extent, Sizes& sizes) {
+  while (true) {
+    Indices parts;  // of the free axes that are a multiple of the extent
+    Expr elements = 1;
+    for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+      const Expr limit = axis->limit().value_or(1);
+      elements = elements * limit;
+      if (std::ranges::any_of(place, [&](const Expr& index) { return dependsOn(index, *axis); }))
+        continue;
+      if (limit == extent) return *axis;
+      if (const auto rest = exactQuotient(limit, extent)) parts = {*axis / *rest};
+    }
+    // It may be what is left of an axis that the place has only a part of. To save a launch, it may
+    // also be a part of any axis: 8 key heads then go along with 32 query heads.
+    FUSER_REFUSE_UNLESS(
+        refine() || (!parts.empty() && sizes.isLess(elements, kFewElements) && refine(parts)),
+        "their shapes do not line up");
+  }
 }
 
 bool Placement::refine(const std::vector<Expr>& uses) {

@@ -35,6 +35,8 @@ class Placement {
   void spread(const Tensor* start);
   bool offer(const Tensor* tensor, const Indices& indices);
   void guessRest(const Tensor* anchor);
+  // An axis of this extent that the place does not use. It may refine the axes to get one.
+  Expr freeAxis(const Indices& place, const Expr& extent, Sizes& sizes);
   Expr newAxis(const Expr& extent);
 
   std::vector<const Tensor*> anchors_;

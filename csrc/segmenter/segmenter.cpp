@@ -149,16 +149,15 @@ class Segmenter {
     return pairs;
   }
 
-  // Kernels of one shape that cost little more than their launch, as an optimizer's for its biases.
+  // Kernels of one size that cost little more than their launch, as an optimizer's for its biases.
   Pairs smallAndAlike() const {
     Pairs pairs;
-    std::map<std::string, int> last;  // by shape
+    std::unordered_map<Expr, int> last;  // by size
     for (const int group : order_.groups()) {
       const auto& [flat, proposal, cuts] = segments_[group];
       if (proposal.cost > kSmallKernel * launchCost(device_)) continue;
-      const std::string shape =
-          join(flat.axes, " ", [](const Expr& axis) { return str(axis.limit().value_or(1)); });
-      const int other = std::exchange(last.try_emplace(shape, group).first->second, group);
+      const Expr size = flat.volume(flat.allAxes());
+      const int other = std::exchange(last.try_emplace(size, group).first->second, group);
       if (other != group) pairs.insert({std::min(group, other), std::max(group, other)});
     }
     return pairs;

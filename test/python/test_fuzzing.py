@@ -61,3 +61,18 @@ def test_batch_norm_of_a_transposed_input_has_eagers_strides(device):
     x = torch.randn(3, 4, device=device).t()
     eager = torch.ops.aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 0.25)[0]
     torch.testing.assert_close(torch.ops.fuser.run(program, [x], [])[0], eager, check_stride=True)
+
+
+def test_what_is_too_long_to_hold_is_not_hoisted(device):
+    program = """fuser 1
+        %x = tensor dynamic(1)
+        %largest, _ = aten.max.dim(%x, 1, False)
+        _, %row = aten.min.dim(%largest, 0, True)
+        return %row"""
+    x = torch.randn(24, 16, device=device)
+    checker.use_device("tiny")
+    try:
+        with assert_fused():
+            assert torch.ops.fuser.run(program, [x], [])[0] == x.amax(1).argmin()
+    finally:
+        checker.use_device("H100")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from compiling import assert_like_eager, compiled, random
 from helpers import assert_fused
-from workloads import batch_norm_relu, layer_norm, rms_norm, rotate_half
+from workloads import batch_norm_relu, layer_norm, rms_norm, rope, rotate_half
 
 import torch_fuser
 from torch_fuser._library import native
@@ -208,6 +208,15 @@ def test_rotate_half_is_one_more_vector_load(device):
     (source,) = check(lambda x: x + rotate_half(x), inputs, ["resize"])
     assert source.count("loadVector<8>") == 2
     assert "load(" not in source
+
+
+def test_small_kernels_share_a_launch(device):
+    def update(*parameters):
+        return [parameter * 0.5 + 1 for parameter in parameters]
+
+    check(update, [random(40, device=device, grad=False) for _ in range(5)], ["pointwise"])
+    shapes = [(1, 3, 8, 16), (1, 3, 2, 16), (1, 3, 16), (1, 3, 16)]
+    check(rope, [random(*shape, device=device, grad=False) for shape in shapes], ["resize"])
 
 
 def test_a_refusal_is_explained(device):

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <unordered_set>
 
 #include "id_model/id_model.h"
@@ -12,6 +13,7 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kMostHeldSteps = 8;
+constexpr int64_t kMostHoisted = 128;  // elements in each thread
 
 struct Limit {
   int position = 0;
@@ -25,6 +27,15 @@ bool stopsInlining(const Id* id) {
 bool isOneValueFrom(const Tensor& tensor, int depth) {
   return std::all_of(tensor.loop.begin() + depth, tensor.loop.end(),
                      [](const Id* id) { return id->isBroadcast(); });
+}
+
+bool fitsInRegistersFrom(const Tensor& tensor, int depth) {
+  Expr elements = 1;
+  for (const Id* id : tensor.loop | std::views::drop(depth)) {
+    if (id->kind == IdKind::Iteration && !isHardware(id->parallel))
+      elements = elements * id->extent;
+  }
+  return elements.isConstant() && elements.constant() <= kMostHoisted;
 }
 
 Limit pairLimit(const Tensor& producer, const Tensor& consumer, const IdGraph& exact,
@@ -42,7 +53,7 @@ Limit pairLimit(const Tensor& producer, const Tensor& consumer, const IdGraph& e
       return {i, "the two have different parallel types"};
     }
     if (invariants == Invariants::Hoist && mine->isBroadcast() && !theirs->isBroadcast() &&
-        !isHardware(theirs->parallel) && theirs->extent != 1) {
+        !isHardware(theirs->parallel) && theirs->extent != 1 && fitsInRegistersFrom(producer, i)) {
       return {i, "it does not change along that loop"};
     }
     if (!pair.mapped(mine, theirs) && !std::exchange(refined, true)) mapEqualIndices(pair);

@@ -344,6 +344,31 @@ def grow(b, x):
 
 
 @rule(2)
+def resample(b, x):
+    value, axis = b.value(x), b.axis(x)
+    match b.choice(["border", "adaptive", "windows", "interleave"]):
+        case "border":
+            widths = [
+                b.choice([0, 1, 2, 3, -1]) for _ in range(2 * (value.dim() - b.choice([1, 2])))
+            ]
+            x = b.call("clone", x, memory_format=torch.contiguous_format)
+            b.call("pad", x, widths, b.choice(["reflect", "replicate", "circular"]))
+        case "adaptive":
+            b.call("adaptive_avg_pool1d", x, [b.choice([1, 2, 3, 4, 7])], rounds=True)
+        case "windows":
+            y = b.call("unflatten.int", x, -1, [-1, b.choice([2, 3, 4])])
+            y = b.call("unflatten.int", y, -3, [-1, b.choice([2, 3, 4])])
+            b.call(b.choice(["sum.dim_IntList", "amax"]), y, [-3, -1], b.chance(0.5))
+        case _:
+            step, sizes = b.choice([2, 3]), [b.size(x, i) for i in range(value.dim())]
+            starts = [(axis, b.integer(0, 3), 2**63 - 1, step) for _ in range(2)]
+            parts = [
+                b.call("slice_backward", b.call("slice.Tensor", x, *s), sizes, *s) for s in starts
+            ]
+            b.call("add.Tensor", *parts)
+
+
+@rule(2)
 def gather(b, x):
     value, axis = b.value(x), b.axis(x)
     is_gather = b.chance(0.5)

@@ -138,6 +138,8 @@ class Reference:
             versions = torch.stack([eager, *noisy])
             finite = plain.isfinite() & versions.isfinite().all(0)
             spread = largest(torch.where(finite, versions - plain, 0))
+            # The noise of a few elements can cancel, and the reference has a last bit of its own.
+            spread = max(spread, largest(plain) * torch.finfo(torch.float64).eps)
             tolerance = 0 if value.exact else 16 * spread
             wrong = finite & ~((actual - plain).abs() <= tolerance)
             wrong |= ~finite & same(versions, plain).all(0) & ~same(actual, plain)
