@@ -141,13 +141,17 @@ class Flattener {
     return std::nullopt;
   }
 
-  // Each gathered axis gets a symbol that stands for the value of its index.
+  // Each gathered axis gets a symbol that stands for the value of its index, or its formula.
   void pointAt(const Tensor& gather, const std::vector<int>& indexValues, Indices& indices) {
     auto value = indexValues.begin();
     for (int i = 0; i < count(indices); ++i) {
       if (gather.op.axes[i] >= 0) continue;
-      indices[i] = Expr::index(str("v", *value), gather.operands[0]->extent(i));
-      valueOfSymbol_.emplace(indices[i], *value++);
+      const Op& op = flat_.values[*value].op;
+      const bool isFormula = op.kind == OpKind::Iota;
+      indices[i] =
+          isFormula ? op.expr : Expr::index(str("v", *value), gather.operands[0]->extent(i));
+      if (!isFormula) valueOfSymbol_.emplace(indices[i], *value);
+      ++value;
     }
   }
 

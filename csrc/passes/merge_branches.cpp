@@ -63,7 +63,8 @@ class BranchMerger {
 
   std::optional<Padded> asPadded(int index) const {
     const FlatValue& value = flat_.values[index];
-    if (value.op.kind == OpKind::Read && value.op.condition.kind() == Expr::Kind::Negative) {
+    if (value.op.kind == OpKind::Read && value.op.symbols.empty() &&
+        value.op.condition.kind() == Expr::Kind::Negative) {
       return Padded{value.op.condition, index};
     }
     if (!is(index, Math::Where)) return std::nullopt;

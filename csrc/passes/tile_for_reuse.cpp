@@ -14,6 +14,7 @@ int axisToTile(const FlatFusion& flat, int64_t cacheBytes) {
   const std::vector<Access> accesses = flat.accesses();
   int64_t total = 0;
   for (const Access& access : accesses) total += access.bytes;
+  if (total <= cacheBytes / 4) return -1;
   int axis = -1;
   int64_t mostWasted = total / 128;
   for (const Access& access : accesses) {

@@ -102,8 +102,9 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
   }
   // One thread makes all the copies of a repeat along several axes, if they are few.
   AxisSet repeated = flat.allAxes() >> 1U;
-  for (const Access& access : traffic.accesses())
-    repeated &= access.isStore ? repeated : ~access.axes;
+  for (const Access& access : traffic.accesses()) {
+    if (!access.isStore) repeated &= ~access.axes;
+  }
   if ((repeated & shape.unrolled) != 0 && flat.volume(repeated).range().high <= kMostCopies)
     shape.unrolled = repeated;
   shape.unroll = chooseUnroll(flat, traffic, device, shape, mostSaved);

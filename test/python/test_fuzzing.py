@@ -76,3 +76,21 @@ def test_what_is_too_long_to_hold_is_not_hoisted(device):
             assert torch.ops.fuser.run(program, [x], [])[0] == x.amax(1).argmin()
     finally:
         checker.use_device("H100")
+
+
+def test_a_gather_from_padded_halves_and_a_pad_of_a_gather(device):
+    program = """fuser 1
+        %x = tensor
+        %at = tensor
+        %left = aten.constant_pad_nd.default(%x, [0, 6])
+        %right = aten.constant_pad_nd.default(%x, [6, 0])
+        %both = aten.add.Tensor(%left, %right)
+        %picked = aten.index_select.default(%both, 1, %at)
+        %edges = aten.pad.default(%x, [2, 1], "circular")
+        %wider = aten.constant_pad_nd.default(%edges, [3, 3])
+        return %picked
+        return %wider"""
+    inputs = [torch.randn(4, 6, device=device), torch.tensor([11, 0, 6], device=device)]
+    with assert_fused():
+        results = torch.ops.fuser.run(program, inputs, [])
+    torch.testing.assert_close(results, torch.ops.fuser._interpret(program, [], inputs, []))

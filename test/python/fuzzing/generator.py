@@ -348,11 +348,14 @@ def resample(b, x):
     value, axis = b.value(x), b.axis(x)
     match b.choice(["border", "adaptive", "windows", "interleave"]):
         case "border":
-            widths = [
-                b.choice([0, 1, 2, 3, -1]) for _ in range(2 * (value.dim() - b.choice([1, 2])))
-            ]
+            mode, axes = (
+                b.choice(["reflect", "replicate", "circular"]),
+                value.dim() - b.choice([1, 2]),
+            )
+            # Eager wraps around memory that it never wrote, if too little is left after cropping.
+            widths = [b.choice([0, 1, 2, 3, -(mode != "circular")]) for _ in range(2 * axes)]
             x = b.call("clone", x, memory_format=torch.contiguous_format)
-            b.call("pad", x, widths, b.choice(["reflect", "replicate", "circular"]))
+            b.call("pad", x, widths, mode)
         case "adaptive":
             b.call("adaptive_avg_pool1d", x, [b.choice([1, 2, 3, 4, 7])], rounds=True)
         case "windows":
