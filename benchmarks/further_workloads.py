@@ -148,7 +148,7 @@ def transposed_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _input(*shape: int, dtype: torch.dtype = BF16, **settings: Any) -> Input:
-    """Tests use the same shape with the first axis cut down."""
+    """At test size the first axis is cut down, unless it is a table's."""
     small = (
         (min(shape[0], 2), *shape[1:]) if len(shape) > 1 and settings.get("grad", True) else shape
     )

@@ -20,9 +20,9 @@ from torch_fuser._fx.partition import partition
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.plans import plan_calls
 from torch_fuser._fx.regions import FusedGraph
-from torch_fuser._fx.resampling import upsampling_whole
 from torch_fuser._fx.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.simplify import remove_identities
+from torch_fuser._fx.upsampling import upsampling_whole
 from torch_fuser._library import native
 from torch_fuser._op import inlining_ops
 from torch_fuser._options import Options

@@ -24,8 +24,8 @@ from torch_fuser._fx.nodes import (
 )
 from torch_fuser._fx.norms import NORMS
 from torch_fuser._fx.random import dropout_backward
-from torch_fuser._fx.resampling import UPSAMPLING
 from torch_fuser._fx.rewrite import CONVERT, Function, Rewriter
+from torch_fuser._fx.upsampling import UPSAMPLING
 
 _OURS: dict[Any, Function] = {
     **NORMS,

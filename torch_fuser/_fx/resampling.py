@@ -1,77 +1,18 @@
-"""Upsampling, and average pooling over windows that tile the image.
+"""Upsampling, and average pooling over windows that tile the image, as ops of the table."""
 
-Left to itself, PyTorch traces an upsampling as gathers. Their gradients are accumulating scatters,
-which sort their indices and take many times as long as eager's backward.
-"""
-
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fuser._fx.nodes import argument, aten, hint, numel, refusal, value
 from torch_fuser._fx.rewrite import Rewriter, narrow, widen
-
-_NEAREST = [
-    getattr(aten, f"{kind}{rank}d")
-    for kind in ("upsample_nearest", "_upsample_nearest_exact")
-    for rank in (1, 2, 3)
-]
-_LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
-UPSAMPLING = [*_NEAREST, *_LINEAR, aten.upsample_bicubic2d]
-_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
-
-
-def _with_sizes(op: Any, x: Tensor, sizes: Any, *rest: Any) -> Any:
-    """The `vec` overload in terms of the default one. PyTorch's own needs constant sizes."""
-    *corners, scales = rest
-    sizes = upsample_compute_output_size(x.shape, sizes, scales)
-    result = op.default(x, sizes, *corners, *(scales or ()))
-    return result.contiguous(memory_format=suggest_memory_format(x))  # as eager's is
-
-
-def _blank_gradient(op: Any, grad: Tensor, _: Any, sizes: Any, *rest: Any) -> Tensor:
-    """A meta kernel. Most of PyTorch's need constant sizes too."""
-    is_plain = op is aten.upsample_bicubic2d
-    order = torch.contiguous_format if is_plain else suggest_memory_format(grad)
-    return torch.empty(sizes, dtype=grad.dtype, device=grad.device, memory_format=order)
-
-
-def _default(name: str) -> Any:
-    return getattr(aten, name).default
-
-
-def _set_python_kernels(tables: dict[OpOverload, dict[Any, Any]]) -> None:
-    for op, kernels in tables.items():
-        op.py_kernels = kernels
-        op._dispatch_cache.clear()
-
-
-@contextlib.contextmanager
-def upsampling_whole() -> Iterator[None]:
-    """While this holds, a trace has each upsampling and its backward as one op."""
-    tables: dict[OpOverload, dict[Any, Any]] = {}
-    for packet in UPSAMPLING:
-        forward, backward = packet.default, _default(f"{packet.__name__}_backward")
-        tables[packet.vec] = dict.fromkeys(_KEYS, functools.partial(_with_sizes, packet))
-        tables[forward] = {key: f for key, f in forward.py_kernels.items() if key not in _KEYS}
-        tables[backward] = {DispatchKey.Meta: functools.partial(_blank_gradient, packet)}
-    saved = {op: op.py_kernels for op in tables}
-    _set_python_kernels(tables)
-    try:
-        yield
-    finally:
-        _set_python_kernels(saved)
+from torch_fuser._fx.upsampling import LINEAR, NEAREST, backward_of
 
 
 def _enlarge(x: Tensor, factors: Sequence[int], averages: bool) -> Tensor:
@@ -91,17 +32,14 @@ def _shrink(x: Tensor, factors: Sequence[int], averages: bool) -> Tensor:
     return narrow(y.mean(windows) if averages else y.sum(windows), x.dtype)
 
 
-_POOLS = [f"{kind}{rank}d" for kind in ("avg_pool", "_adaptive_avg_pool") for rank in (2, 3)]
-_UPSAMPLES = [packet.__name__ for packet in _NEAREST]
+_POOLS = (aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 _REWRITES = {
-    **{_default(name): (_shrink, True) for name in _POOLS},
-    **{_default(f"{name}_backward"): (_enlarge, True) for name in _POOLS},
-    **{_default(name): (_enlarge, False) for name in _UPSAMPLES},
-    **{_default(f"{name}_backward"): (_shrink, False) for name in _UPSAMPLES},
+    **{packet.default: (_shrink, True) for packet in _POOLS},
+    **{backward_of(packet): (_enlarge, True) for packet in _POOLS},
+    **{packet.default: (_enlarge, False) for packet in NEAREST},
+    **{backward_of(packet): (_shrink, False) for packet in NEAREST},
 }
-
-
-_LINEAR_GRADIENTS = [_default(f"{packet.__name__}_backward") for packet in _LINEAR]
+_LINEAR_GRADIENTS = [backward_of(packet) for packet in LINEAR]
 
 
 def _scales(node: Node, rank: int) -> list[float | None]:
@@ -152,7 +90,7 @@ def _spread_back(grad: Tensor, axis: int, size: int, ratio: float, shift: float)
 def _linear_backward(grad: Tensor, sizes: list[int], ratios: list[float], corners: bool) -> Tensor:
     result = widen(grad)
     for axis, (size, ratio) in enumerate(zip(sizes, ratios), 2):
-        if size != grad.shape[axis]:
+        if ratio != 1:
             result = _spread_back(result, axis, size, ratio, 0.0 if corners else 0.5)
     return narrow(result, grad.dtype)
 
