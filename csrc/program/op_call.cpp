@@ -228,6 +228,12 @@ std::vector<int> OpCall::pointwiseOrder(const Shape& shape,
   std::vector<Strided> operands;
   operands.reserve(from.size());
   for (const ProgramValue& value : from) operands.push_back(value.strided());
+  // Contiguous operands give a contiguous result, whatever strides their axes of size 1 have.
+  std::vector<int> rowMajor = axisRange(0, count(shape));
+  const auto isContiguous = [&](const Strided& operand) {
+    return operand.shape == shape && isDense(sizes, operand, rowMajor);
+  };
+  if (contains(shape, Expr(1)) && std::ranges::all_of(operands, isContiguous)) return rowMajor;
   return fuser::pointwiseOrder(sizes, shape, operands);
 }
 
@@ -237,8 +243,9 @@ std::vector<int> OpCall::suggestedOrder(const ProgramValue& like) const {
 
 std::vector<int> OpCall::requestedOrder(const ProgramValue& like) const {
   const std::string format = text(find("memory_format"));
-  if (format.empty() || format == "preserve_format") return pointwiseOrder(like.shape(), {like});
-  return formatOrder(format, like.rank());
+  if (!format.empty() && format != "preserve_format") return formatOrder(format, like.rank());
+  if (!tracksLayouts_) return {};
+  return fuser::pointwiseOrder(sizes, like.shape(), {like.strided()});
 }
 
 }  // namespace fuser

@@ -41,12 +41,7 @@ def check_op(position, share, seed):
         return chooser.random() < share**0.5
 
     for sample, dynamic in suite.every_sample(op, chooses):
-        try:
-            calls = suite.distinct_calls(op, sample) if chooses() else []
-        except RuntimeError as error:
-            print(f"eager raised in {op.full_name}: {str(error)[:200]}", file=sys.stderr)
-            continue
-        for call in calls:
+        for call in suite.distinct_calls(op, sample) if chooses() else ():
             try:
                 suite.verify(call, dynamic)
             except Exception as error:

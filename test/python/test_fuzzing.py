@@ -5,7 +5,7 @@ import torch
 from fuzzing import checker
 from fuzzing.case import Call
 from fuzzing.generator import generate
-from helpers import assert_fused
+from helpers import assert_fused, assert_same_layout
 
 
 @pytest.mark.parametrize("first", range(0, 200, 25))
@@ -94,3 +94,20 @@ def test_a_gather_from_padded_halves_and_a_pad_of_a_gather(device):
     with assert_fused():
         results = torch.ops.fuser.run(program, inputs, [])
     torch.testing.assert_close(results, torch.ops.fuser._interpret(program, [], inputs, []))
+
+
+def test_strides_of_axes_of_size_one_and_of_pooled_lines(device):
+    program = """fuser 1
+        %x = tensor
+        %line = tensor
+        %y = aten.sin.default(%x)
+        %wide = aten.unsqueeze.default(%y, 2)
+        %wider = aten.expand.default(%wide, [-1, -1, 3, -1])
+        %pooled = aten.adaptive_avg_pool1d.default(%line, [4])
+        return %wider
+        return %pooled"""
+    x = torch.randn(4, device=device).as_strided((2, 1, 2), (2, 1, 1))
+    inputs = [x, torch.randn(2, 6, 3, device=device).mT]
+    with assert_fused():
+        results = torch.ops.fuser.run(program, inputs, [])
+    assert_same_layout(results, torch.ops.fuser._interpret(program, [], inputs, []))

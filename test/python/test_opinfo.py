@@ -43,7 +43,6 @@ LEFT_TO_PYTORCH = {
     "the length of a range of integers with fractional bounds depends on its dtype": lambda call: (
         "arange" in call.name and any(bound % 1 for bound in call.args)
     ),
-    "kernels hold 16-bit floats in 32 bits": lambda call: "nextafter" in call.name,
     "nobody needs these on integers or bools": lambda call: (
         call.name in ("aten.native_dropout_backward.default", "aten.square.default")
         and not call.args[0].is_floating_point()
@@ -109,8 +108,11 @@ def verify(call, dynamic):
 
 def calls_of(op, sample):
     """Composite ops whole, and then their parts with those of backward."""
-    with Recorder() as whole, torch.inference_mode():
-        op(sample.input, *sample.args, **sample.kwargs)
+    try:
+        with Recorder() as whole, torch.inference_mode():
+            op(sample.input, *sample.args, **sample.kwargs)
+    except RuntimeError:  # on a GPU, eager refuses a few of its own samples
+        return []
     with Recorder() as forward:
         results = tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
     results = [result for result in results if torch.is_tensor(result) and result.requires_grad]

@@ -248,3 +248,16 @@ def test_a_failure_of_ours_warns_once_and_saves_a_script_that_repeats_it(tmp_pat
     assert 'tensor(torch.float32, [3, 8], [9, 1], 1, "cpu")' in script.read_text()
     with pytest.raises(AssertionError, match="torch_fuser failed on this program"):
         run_python(script, **broken)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_nextafter_of_every_16_bit_float(dtype, device):
+    program = "fuser 1\n%x = tensor\n%to = tensor\n%y = aten.nextafter.default(%x, %to)\nreturn %y"
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    to = torch.tensor([[-torch.inf], [-0.0], [1], [torch.inf], [torch.nan]]).to(x)
+    with assert_fused():
+        (actual,) = torch.ops.fuser.run(program, [x, to], [])
+    expected = torch.nextafter(x, to)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    moved = (x != to) & ~expected.isnan()
+    assert torch.equal(actual.signbit()[moved], expected.signbit()[moved])

@@ -50,7 +50,7 @@ def hint(size: Any) -> Any:
     if symbolic.hint is not None:
         return symbolic.hint
     shapes = symbolic.shape_env
-    known = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
+    known = shapes.backed_var_to_val
     guesses = {symbol: known.get(symbol, _UNKNOWN_SIZE) for symbol in symbolic.expr.free_symbols}
     return symbolic.pytype(symbolic.expr.xreplace(guesses))
 

@@ -228,7 +228,7 @@ void yieldScaled(const Norm& n, const Channels& channels, Term fromMean, Term sc
 void requireOneOutputOrder(const Norm& n) {
   if (!n.call.tracksLayouts()) return;
   const Shape shape = n.input.shape();
-  const Strided kept{shape, denseStrides(shape, n.call.pointwiseOrder(shape, {n.input}))};
+  const Strided kept{shape, denseStrides(shape, n.call.requestedOrder(n.input))};
   FUSER_SUPPORTED(isDense(n.call.sizes, kept, n.call.suggestedOrder(n.input)),
                   "the layout of eager's result depends on the library that it picks");
 }

@@ -108,6 +108,21 @@ Term logAddExp(Args x) {
   return where(equals(x[0], x[1]) & isInfinite(x[0]), x[0], sum);
 }
 
+// A 16-bit float moves by a little over half of its last place, and rounding does the rest.
+Term nextAfter(Args x) {
+  const Term from = x[0];
+  const Term to = x[1];
+  if (!x.isCoarse()) return compute(Math::NextAfter, {from, to});
+  const bool isHalf = x.dtype() == DType::Half;
+  const double least = isHalf ? 0x1p-24 : 0x1p-133;
+  const double most = isHalf ? 65504 : 0x1.fep127;
+  const Term step = larger(absolute(from) * (isHalf ? 0x1.01p-11 : 0x1.01p-8), least);
+  const Term moved = where(isInfinite(from), most, from + where(to > from, step, -step));
+  const Term next = where(equals(from, 0), moved, compute(Math::CopySign, {moved, from}));
+  const Term result = where(isNan(to) | equals(from, to), to, next);
+  return as(as(result, x.dtype()), DType::Float);
+}
+
 Term timesLog(Args x) {
   return where(equals(x[0], 0) & ~isNan(x[1]), 0, x[0] * compute(Math::Log, {x[1]}));
 }
@@ -250,10 +265,7 @@ void addFunctions(OpTable& t) {
   addElementwise(t, "logaddexp", "self, other", 2, kFloatOnly, logAddExp);
   addElementwise(t, "xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", "self, other", 2, kToFloat,
                  timesLog);
-  addElementwise(t, "nextafter", "self, other", 2, kFloatOnly | kExact, [](Args x) {
-    FUSER_SUPPORTED(!x.isCoarse(), "kernels hold 16-bit floats in 32 bits");
-    return compute(Math::NextAfter, {x[0], x[1]});
-  });
+  addElementwise(t, "nextafter", "self, other", 2, kFloatOnly | kExact, nextAfter);
   binary(t, {"copysign"}, kToFloat, ofTwo(Math::CopySign));
 
   unary(t, "floor", kNoBool | kExact, toWhole(Math::Floor));

@@ -206,6 +206,15 @@ Term averageWindows(Term x, int axis, int64_t windows) {
   return squeeze((total / sumOver(as(inside, x->dtype()), {1})).get(), {axis + 1});
 }
 
+// Eager pools a line as an image of height 1, which may look as if its channels were last.
+std::vector<int> orderAsImage(const OpCall& call, ProgramValue line) {
+  if (line.rank() != 3) return {};
+  line.strides.insert(line.strides.begin() + 2, line.strides[2] * line.tensor->extent(2));
+  line.tensor = unsqueeze(line.tensor, {2});
+  const std::vector<int> order = call.suggestedOrder(line);
+  return std::ranges::is_sorted(order) ? std::vector<int>() : std::vector{0, 2, 1};
+}
+
 OpDefinition::Translation adaptiveAverage(int pooled) {
   return [=](OpCall& call) {
     const ProgramValue self = call.tensor(0);
@@ -221,7 +230,8 @@ OpDefinition::Translation adaptiveAverage(int pooled) {
       for (int i = 0; i < pooled; ++i)
         result = averageWindows(result, kept + i, call.sizes.pin(windows[i]));
     }
-    call.yield(result, self.dtype(), call.suggestedOrder(self));
+    call.yield(result, self.dtype(),
+               pooled == 1 ? orderAsImage(call, self) : call.suggestedOrder(self));
   };
 }
 
