@@ -63,6 +63,21 @@ Expr worthLoadingWhole(const Expr& condition, const Expr& within, const Place& s
   return whole;
 }
 
+// Whether it moves elements into shared memory, or out of it by way of registers.
+bool touchesTile(const Statement& assignment) {
+  const Tensor* tensor = assignment.target.tensor;
+  while (tensor->memory != Memory::Shared && isCopy(tensor->op.kind)) tensor = tensor->operands[0];
+  return tensor->memory == Memory::Shared && !tensor->allocation.empty();
+}
+
+Expr clausesWithout(const Expr& condition, const Expr& symbol) {
+  Expr rest = 1;
+  for (const Expr& clause : clauses(condition)) {
+    if (!dependsOn(clause, symbol)) rest = both(rest, clause);
+  }
+  return rest;
+}
+
 }  // namespace
 
 Statement substitute(Statement statement, const Expr& symbol, const Expr& value) {
@@ -118,6 +133,11 @@ std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
                          .body = {scalar}}};
   } else {
     choice.condition = condition;
+  }
+  // In a tile's last turn most threads have nothing to move, and should not try each element.
+  if (!choice.otherwise.empty() && touchesTile(scalar)) {
+    choice = {.kind = Kind::If, .condition = clausesWithout(condition, within), .body = {choice}};
+    if (choice.condition == 1) choice = Statement(choice.body[0]);
   }
   loop.index = vector;
   loop.extent = loop.extent / width;

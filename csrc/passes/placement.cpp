@@ -169,9 +169,11 @@ bool Placement::refine(const std::vector<Expr>& uses) {
     if (part.kind() != Expr::Kind::Div && part.kind() != Expr::Kind::Mod) return;
     const Expr& axis = part.operands()[0];
     const Expr& divisor = part.operands()[1];
-    if (contains(axes_, axis) && exactQuotient(axis.limit().value_or(1), divisor)) {
+    if (!contains(axes_, axis)) return;
+    // Splitting an axis by its whole extent would only rename it, again and again.
+    const std::optional<Expr> outer = exactQuotient(axis.limit().value_or(1), divisor);
+    if (outer && outer->range().high > 1 && divisor.range().high > 1)
       divisors.emplace(axis, divisor);
-    }
   };
   for (const Expr& use : uses) visit(use, look);
   for (const Tensor* anchor : anchors_) {

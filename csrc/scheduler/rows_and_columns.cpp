@@ -3,6 +3,8 @@
 // As many blocks as the GPU holds at once each walk a fixed share of the rows. A thread keeps its
 // columns for the whole walk, and their sums in registers. It asks the L2 cache for the next
 // row while it works on this one. A second kernel adds up the blocks' sums.
+#include <numeric>
+
 #include "scheduler/tools/partials.h"
 #include "scheduler/tools/row_loops.h"
 #include "support/containers.h"
@@ -102,8 +104,10 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   const int64_t usable =
       shape.cluster > 2 ? device.multiprocessors * 9 / 10 : device.multiprocessors;
   const int64_t batches = flat.estimate(reductions.kept(flat) & ~reductions.across);
+  // Staging may spill, and then fewer blocks fit at once. They should still come in whole waves.
+  const int64_t each = shape.staging ? std::lcm(blocks, timesWithin(3 * blocks, 4)) : blocks;
   shape.parts = countParts(flat, reductions.across, shape,
-                           timesWithin(usable * blocks, shape.cluster * batches));
+                           timesWithin(usable * each, shape.cluster * batches));
 
   const int64_t inFlight = batches * shape.parts * shape.cluster * threads * shape.unroll *
                            shape.vector * fullLoadBytes(flat);

@@ -16,6 +16,18 @@ def test_random_programs_match_eager(first):
                 pytest.fail(f"seed {seed}: {failure}\n{checker.shrink(case).script()}")
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(5183, id="the stride of a slice of one element"),
+        pytest.param(11734, id="an axis that is divided by its whole extent"),
+    ],
+)
+def test_rare_program(seed):
+    with assert_fused():
+        assert checker.find_failure(generate(seed)) is None
+
+
 def test_a_seed_gives_one_case():
     assert generate(7).script() == generate(7).script() != generate(8).script()
 

@@ -11,6 +11,7 @@ struct Window {
   Expr start;
   Expr length;
   int64_t step = 1;
+  int64_t idleStep = 1;  // that leads to no second element, but still shows in eager's stride
 };
 
 // The window that the operands dim, start, end and step name, from position `first` on. Bounds are

@@ -18,7 +18,7 @@ Expr clampBound(Sizes& sizes, const Expr& bound, const Expr& extent) {
 
 void yieldWindow(OpCall& call, const ProgramValue& self, const Window& window) {
   Shape strides = self.strides;
-  strides[window.axis] = strides[window.axis] * window.step;
+  strides[window.axis] = strides[window.axis] * std::max(window.step, window.idleStep);
   const Expr length = call.sizes.extent(window.length);
   call.yieldView(slice(self.tensor, window.axis, window.start, length, window.step), strides);
 }
@@ -296,7 +296,8 @@ Window sliceWindow(const OpCall& call, const Shape& shape, int first) {
   FUSER_SUPPORTED(step > 0, "the step is not positive");
   if (!call.sizes.isLess(0, span)) return {axis, 0, 0};
   const Expr length = call.sizes.extent((span - 1) / step + 1);
-  return {axis, start, length, length == 1 ? 1 : step};
+  if (length != 1) return {axis, start, length, step};
+  return {axis, start, 1, 1, std::min<int64_t>(step, INT32_MAX)};
 }
 
 Window selectWindow(const OpCall& call, const Shape& shape, int first) {
