@@ -15,7 +15,7 @@ from torch_fuser.__main__ import main
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.parametrize("name", ["compile_model", "fuse_fx_graph", "custom_op"])
+@pytest.mark.parametrize("name", ["compile_model", "torchscript", "fuse_fx_graph", "custom_op"])
 def test_example(name):
     with assert_fused():
         runpy.run_path(str(EXAMPLES / f"{name}.py"))

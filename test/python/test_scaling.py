@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_fused
 
+import torch_fuser
 from torch_fuser._library import native
 
 _texts = itertools.count()
@@ -94,6 +95,38 @@ def test_ten_times_the_ops_cost_at_most_fifteen_times_as_much(shape):
     print(f"{shape}: {seconds:.3f} s and {kib} KiB, then {more_seconds:.3f} s and {more_kib} KiB")
     assert more_seconds <= 15 * seconds
     assert more_kib <= 15 * kib
+
+
+@pytest.mark.slow
+def test_ten_times_the_layers_cost_at_most_twelve_times_as_much(monkeypatch):
+    """Our share of a Llama's first training step: the passes, the plans and NVRTC."""
+    import transformers as hf
+
+    from torch_fuser._fx import autograd, explain
+
+    spent = []
+
+    def timed(function):
+        def call(*args, **kwargs):
+            start = time.process_time()
+            result = function(*args, **kwargs)
+            spent[-1] += time.process_time() - start
+            return result
+
+        return call
+
+    for name in ("remove_identities", "rewrite", "partition", "fuse_graph"):
+        monkeypatch.setattr(autograd, name, timed(getattr(autograd, name)))
+    monkeypatch.setattr(explain, "plan_calls", timed(explain.plan_calls))
+    # One layer pays for the imports. Each depth has its own length, and so its own kernels.
+    for layers, length in (1, 32), (8, 64), (80, 128):
+        with torch.device("meta"):
+            model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=layers, use_cache=False))
+            tokens = torch.zeros(2, length, dtype=torch.int64)
+        spent.append(0)
+        assert torch_fuser.explain(model, input_ids=tokens, labels=tokens).kernels
+    print(f"8 layers: {spent[1]:.1f} s, and 80: {spent[2]:.1f} s")
+    assert spent[2] <= 12 * spent[1]
 
 
 @pytest.mark.parametrize("calls", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])

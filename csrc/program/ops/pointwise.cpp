@@ -231,7 +231,7 @@ void addArithmetic(OpTable& t) {
     call.yield(compute(Math::Pow, {x[0], x[1]}), x.dtype());
   });
   unary(t, "neg", kNoBool, ofOne(Math::Neg));
-  unary(t, "abs", kNoBool, ofOne(Math::Abs));
+  unary(t, "abs", kAnyDType, ofOne(Math::Abs));
   unary(t, "square", kNoBool, [](Args x) { return x[0] * x[0]; });
   unary(t, "reciprocal", kToFloat, [](Args x) { return x.quotient(1, x[0]); });
   addElementwise(t, "addcmul", "self, tensor1, tensor2, value=1", 3, kNoBool,

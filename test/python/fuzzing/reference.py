@@ -71,6 +71,10 @@ class Reference:
         eager = self._evaluate(call, {n: value.eager for n, value in operands.items()})
         if call.needs_exact and not exact:
             raise NoReference
+        if call.op == "div.Tensor" and _may_be_zero_over_zero(
+            *(operands[r.number] for r in call.args)
+        ):
+            raise NoReference
         is_cast_to_integer = call.op == "_to_copy.default" and not _is_float(eager)
         if is_cast_to_integer and floats and not _fits(floats[0], eager.dtype):
             raise NoReference
@@ -148,6 +152,12 @@ class Reference:
         at = tuple(wrong.nonzero()[0].tolist())
         count = f"{int(wrong.sum())} of {wrong.numel()} elements"
         return f"{count} differ: at {at}, {actual[at].item()} for {eager[at].item()}"
+
+
+def _may_be_zero_over_zero(dividend, divisor):
+    """Where a divisor is 0 but for rounding, both NaN and 0 are right."""
+    _, above, below = divisor.wide
+    return not divisor.exact and bool(((dividend.eager == 0) & (above * below <= 0)).any())
 
 
 def _fits(tensor, dtype):
