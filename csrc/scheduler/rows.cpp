@@ -77,9 +77,10 @@ class RowPlanner {
   double lostToShortRuns() const {
     const AxisSet run = reductions_.innermostRun(flat_);
     if (run == reductions_.main) return 0;
-    const auto runBytes = static_cast<double>(shape_.threadsY * flat_.estimate(run) * kVectorBytes /
-                                              traffic_.fullVector());
-    return static_cast<double>(traffic_.bytes()) * std::min(kLineBytes / runBytes, 2.0);
+    const int64_t bytes =
+        shape_.threadsY * flat_.estimate(run) * kVectorBytes / traffic_.fullVector();
+    const double share = std::min(kLineBytes / static_cast<double>(bytes), 2.0);
+    return static_cast<double>(traffic_.bytes()) * share;
   }
 
   // The blocks of a cluster start together, and wait for the slowest.
@@ -167,9 +168,13 @@ class RowPlanner {
       return access.axes != flat_.allAxes() && (access.axes & only(count(flat_.axes) - 1)) != 0;
     });
     const int64_t wanted = ceilDiv(blockVectors(), weighted ? 2 * wide_ : wide_);
-    return cover(wanted, 2 * wanted) &&
-           shape_.unroll * nestedSteps() * shape_.threadsX * shape_.threadsY * vectorBytes_ <=
-               device_.sharedBytesPerBlock * 3 / 4;
+    if (!cover(wanted, 2 * wanted)) return false;
+    // The reductions need shared memory too: see all_reduce.cuh.
+    const int64_t threads = shape_.threadsX * shape_.threadsY;
+    const int64_t all = device_.sharedBytesPerBlock;
+    const int64_t reserved =
+        std::max(all / 4, std::min<int64_t>(64 * threads, 24 << 10) + all / 16);
+    return shape_.unroll * nestedSteps() * threads * vectorBytes_ <= all - reserved;
   }
 
   void stream(bool maySplit) {

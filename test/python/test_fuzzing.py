@@ -20,6 +20,7 @@ def test_random_programs_match_eager(first):
     "seed",
     [
         pytest.param(5183, id="the stride of a slice of one element"),
+        pytest.param(13900, id="a held row leaves shared memory for its reductions"),
         pytest.param(11734, id="an axis that is divided by its whole extent"),
     ],
 )

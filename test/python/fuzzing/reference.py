@@ -155,9 +155,14 @@ class Reference:
 
 
 def _may_be_zero_over_zero(dividend, divisor):
-    """Where a divisor is 0 but for rounding, both NaN and 0 are right."""
-    _, above, below = divisor.wide
-    return not divisor.exact and bool(((dividend.eager == 0) & (above * below <= 0)).any())
+    """Where one of them is 0 but for rounding, NaN is as right as 0 or an infinity."""
+
+    def may_be_zero(value):
+        _, above, below = value.wide
+        return (above.double() * below.double()) <= 0
+
+    both_zero = may_be_zero(dividend) & may_be_zero(divisor)
+    return not (dividend.exact and divisor.exact) and bool(both_zero.any())
 
 
 def _fits(tensor, dtype):
