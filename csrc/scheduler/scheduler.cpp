@@ -15,14 +15,14 @@ Proposal propose(const FlatFusion& flat, const Device& device, SecondKernel seco
   if (reductions.across != 0) return proposeRowsAndColumns(flat, reductions, device);
   if ((reductions.main & only(count(flat.axes) - 1)) == 0)
     return proposeColumns(flat, reductions, device, second);
-  const std::optional<Proposal> staged =
+  const std::optional<Proposal> inTwo =
       second == SecondKernel::Allowed ? proposeStages(flat, reductions, device) : std::nullopt;
   try {
     Proposal whole = proposeRows(flat, reductions, device, second);
-    return staged && staged->cost < whole.cost ? *staged : whole;
+    return inTwo && inTwo->cost < whole.cost ? *inTwo : whole;
   } catch (const Refusal&) {
-    if (!staged) throw;
-    return *staged;
+    if (!inTwo) throw;
+    return *inTwo;
   }
 }
 
