@@ -222,6 +222,12 @@ void OpCall::yieldView(Tensor* view, Shape strides) {
   results_.push_back({.tensor = view, .strides = std::move(strides)});
 }
 
+void OpCall::update(int position, Term value) {
+  Tensor* destination = tensor(position).tensor;
+  updates_.emplace_back(cast(reshape(value.get(), destination->shape()), destination->dtype()),
+                        destination);
+}
+
 std::vector<int> OpCall::pointwiseOrder(const Shape& shape,
                                         const std::vector<ProgramValue>& from) const {
   if (!tracksLayouts_) return {};

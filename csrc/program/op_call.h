@@ -95,6 +95,9 @@ class OpCall {
   void yieldValue(ProgramValue value) { results_.push_back(std::move(value)); }
   void yieldNone() { results_.emplace_back(); }
   std::vector<ProgramValue>& results() { return results_; }
+  // What an operand that the op updates in place is to hold after the program.
+  void update(int position, Term value);
+  const std::vector<std::pair<Tensor*, Tensor*>>& updates() const { return updates_; }
 
   std::vector<int> pointwiseOrder(const Shape& shape, const std::vector<ProgramValue>& from) const;
   std::vector<int> suggestedOrder(const ProgramValue& like) const;
@@ -112,6 +115,7 @@ class OpCall {
   const std::vector<ProgramValue>& values_;
   bool tracksLayouts_;
   std::vector<ProgramValue> results_;
+  std::vector<std::pair<Tensor*, Tensor*>> updates_;  // values, and their destinations
 };
 
 }  // namespace fuser

@@ -62,6 +62,7 @@ void OpTable::add(std::string_view names, std::string_view parameters, const OpT
                   .role = traits.role,
                   .resultCount = traits.resultCount,
                   .refusal = traits.refusal,
+                  .updates = traits.updates,
                   .translation = translation};
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {

@@ -36,6 +36,8 @@ struct OpDefinition {
   using Translation = std::function<void(OpCall&)>;
   // Why no program may hold a call with these operands, or null.
   using Refusal = const char* (*)(const std::vector<Operand>&);
+  // The positions of the operands that a call updates in place, as a norm does its statistics.
+  using Updates = std::vector<int> (*)(const std::vector<Operand>&);
 
   std::string name;  // "aten.add.Tensor"
   std::string family;
@@ -43,8 +45,12 @@ struct OpDefinition {
   OpRole role = OpRole::Compute;
   int resultCount = 1;  // or kList
   Refusal refusal = nullptr;
+  Updates updates = nullptr;
   Translation translation;
 
+  std::vector<int> updated(const std::vector<Operand>& operands) const {
+    return updates ? updates(operands) : std::vector<int>();
+  }
   bool mayReturnView() const { return role == OpRole::View || role == OpRole::MaybeView; }
   // "add" for "aten.add.Tensor".
   std::string shortName() const;
@@ -54,6 +60,7 @@ struct OpTraits {
   OpRole role = OpRole::Compute;
   int resultCount = 1;
   OpDefinition::Refusal refusal = nullptr;
+  OpDefinition::Updates updates = nullptr;
 };
 
 class OpTable {

@@ -110,6 +110,11 @@ class Parser {
     (isTensor ? program_.tensors : program_.scalars).push_back(std::move(input));
   }
 
+  bool isWritable(const Operand& operand) const {
+    const auto* value = operand.as<Operand::Value>();
+    return value && facts_[value->number].writable;
+  }
+
   void statement(const std::vector<Name>& names) {
     enter(Section::Statements);
     Program::Statement statement{.rounded = scanner_.accept("rounded")};
@@ -123,10 +128,14 @@ class Parser {
                                     op->resultCount == 1 ? "" : "s", ", not ", names.size()));
     }
 
-    const auto* base = statement.operands[0].as<Operand::Value>();
-    const Facts facts{
-        .isTensor = op->role != OpRole::Scalar,
-        .writable = op->role == OpRole::View && base && facts_[base->number].writable};
+    for (const int position : op->updated(statement.operands)) {
+      if (isWritable(statement.operands[position])) continue;
+      scanner_.fail(start, str(name, " updates ", op->parameters[position].name,
+                               " in place, so that must be a written tensor, or a view of one"));
+    }
+
+    const Facts facts{.isTensor = op->role != OpRole::Scalar,
+                      .writable = op->role == OpRole::View && isWritable(statement.operands[0])};
     for (const Name& result : names) statement.results.push_back(define(result, facts));
     program_.statements.push_back(std::move(statement));
   }

@@ -100,6 +100,7 @@ class Classifier {
     } catch (const UserError& error) {
       return error.what();
     }
+    if (!facts.op->updated(facts.operands).empty()) return "it updates an operand in place";
     if (!std::ranges::all_of(facts.operands, hasOnlyPlainStrings)) return "it takes an odd string";
     const int expected = facts.op->resultCount;
     if (node.results.empty() ||

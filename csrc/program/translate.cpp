@@ -75,6 +75,7 @@ class Translator {
     statement.op->translation(call);
     FUSER_SUPPORTED(call.results().size() == statement.results.size(), "it has ",
                     call.results().size(), " results, not ", statement.results.size());
+    for (const auto& [value, destination] : call.updates()) fusion_.addWrite(value, destination);
     const bool onHost = staysOnHost(statement, call);
     for (int i = 0; i < count(statement.results); ++i) {
       ProgramValue& result = call.results()[i];

@@ -137,14 +137,14 @@ class Interpreter {
       }
     }
     // A source that is a view might see an earlier write.
-    std::vector<at::Tensor> sources;
     for (const Program::Write& write : program_.writes) {
-      sources.push_back(fresh_[write.source] ? tensor(write.source) : tensor(write.source).clone());
+      const at::Tensor& source = tensor(write.source);
+      writes_.emplace_back(tensor(write.destination),
+                           fresh_[write.source] ? source : source.clone());
     }
     std::vector<at::Tensor> results;
     for (const Program::Output& output : program_.outputs) results.push_back(finish(output));
-    for (int i = 0; i < count(sources); ++i)
-      tensor(program_.writes[i].destination).copy_(sources[i]);
+    for (const auto& [destination, source] : writes_) destination.copy_(source);
     return results;
   }
 
@@ -228,7 +228,7 @@ class Interpreter {
     return *found;
   }
 
-  torch::jit::Stack call(const Program::Statement& statement) const {
+  torch::jit::Stack call(const Program::Statement& statement) {
     const c10::OperatorHandle handle = operatorOf(statement);
     torch::jit::Stack stack;
     for (const c10::Argument& parameter : handle.schema().arguments()) {
@@ -246,13 +246,17 @@ class Interpreter {
       }
       stack.push_back(std::move(*argument));
     }
+    for (const int position : statement.op->updated(statement.operands)) {  // it gets a copy
+      const at::Tensor destination = stack[position].toTensor();
+      stack[position] = writes_.emplace_back(destination, destination.clone()).second;
+    }
     handle.callBoxed(stack);
     if (statement.op->resultCount != OpDefinition::kList) return stack;
     return stack[0].toListRef().vec();
   }
 
   // The ops that PyTorch's dispatcher lacks, or has only with Python loaded.
-  torch::jit::Stack evaluate(const Program::Statement& statement) const {
+  torch::jit::Stack evaluate(const Program::Statement& statement) {
     const std::string& name = statement.op->name;
     const Operand& first = statement.operands.front();
     const Operand& last = statement.operands.back();
@@ -307,6 +311,7 @@ class Interpreter {
   const Program& program_;
   std::vector<IValue> values_;
   std::vector<bool> fresh_;  // by value: no input, and no result so far, shares its memory
+  std::vector<std::pair<at::Tensor, at::Tensor>> writes_;  // destinations, and their sources
   std::optional<c10::Device> device_;
 };
 

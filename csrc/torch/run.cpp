@@ -205,7 +205,7 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
     call.stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
   }
   std::shared_ptr<const BoundPlan> plan;
-  bool changesInputs = !program.writes.empty();
+  bool changesInputs = program.writtenCount > 0;
   try {
     call.target = device.is_cuda() ? &gpuTarget(device.index()) : &emulatorTarget();
     plan = cached.executable.prepare(call);

@@ -31,6 +31,17 @@ class Call:
     def tensors(self):
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if torch.is_tensor(leaf)]
 
+    @property
+    def updated(self):
+        """The running statistics of a norm that trains, which its schema does not call written."""
+        names = ("aten.batch_norm.", "aten.native_batch_norm.", "aten.instance_norm.")
+        trains = self.name.startswith(names) and self.args[5]
+        return [tensor for tensor in self.args[3:5] if tensor is not None] if trains else []
+
+    def with_copied_statistics(self):
+        copies = {id(tensor): tensor.clone() for tensor in self.updated}
+        return Call(self.op, tuple(copies.get(id(arg), arg) for arg in self.args), self.kwargs)
+
     def __str__(self):
         def describe(tensor):
             return f"{tensor.dtype}{list(tensor.shape)}/{list(tensor.stride())}"
@@ -38,7 +49,9 @@ class Call:
         return f"{self.name}{tree_map_only(torch.Tensor, describe, (self.args, self.kwargs))}"
 
     def eager(self):
-        return as_list(self.op(*self.args, **self.kwargs))
+        """Its results, and then what it updated."""
+        call = self.with_copied_statistics()
+        return as_list(call.op(*call.args, **call.kwargs)) + call.updated
 
     def in_float64(self):
         args, kwargs = tree_map_only(
@@ -46,13 +59,24 @@ class Call:
             lambda dtype: torch.float64 if dtype.is_floating_point else dtype,
             to_float64((self.args, self.kwargs)),
         )
-        return as_list(self.op(*args, **kwargs))
+        return Call(self.op, args, kwargs).eager()
+
+    def run(self, wanted, dynamic=False):
+        """Like `eager`, as a program."""
+        program, call = self.program(wanted, dynamic), self.with_copied_statistics()
+        if not call.updated:
+            return torch.ops.fuser.run(program, call.tensors, [])
+        others = [t for t in call.tensors if not any(t is other for other in call.updated)]
+        return torch.ops.fuser.run_(program, call.updated, others, []) + call.updated
 
     def program(self, wanted, dynamic=False):
         """The call as a program that returns the results whose flag in `wanted` is set."""
-        lines = ["fuser 1"]
+        written = [id(tensor) for tensor in self.updated]
+        lines = ["fuser 1", *(f"%w{i} = written tensor" for i in range(len(written)))]
 
         def text(value):
+            if id(value) in written:
+                return f"%w{written.index(id(value))}"
             if torch.is_tensor(value):
                 marks = f" dynamic({', '.join(map(str, range(value.dim())))})" if dynamic else ""
                 lines.append(f"%{len(lines)} = tensor{marks}")
@@ -115,16 +139,18 @@ def assert_matches(call, found, expected, positions):
 def check(call, results=None, dynamic=False):
     """Checks the call's first `results` results, or all. False if it was left to PyTorch."""
     outputs = call.eager()
-    wanted = [output is not None for output in outputs]
+    returned = len(outputs) - len(call.updated)
+    wanted = [output is not None for output in outputs[:returned]]
     if results is not None:
         wanted[results:] = [False] * len(wanted[results:])
     positions = [position for position, flag in enumerate(wanted) if flag]
+    positions += range(returned, len(outputs))
     expected = [outputs[position] for position in positions]
     # A program's results are dense, even where eager's are views or keep an operand's gaps.
     expected = [tensor.clone() for tensor in expected]
 
     launches = torch_fuser.stats().launches
-    found = torch.ops.fuser.run(call.program(wanted, dynamic), call.tensors, [])
+    found = call.run(wanted, dynamic)
     assert_same_layout(found, expected)
     if "empty" not in call.name:
         assert_matches(call, found, expected, positions)

@@ -24,11 +24,11 @@ that PyTorch decomposes into them. Overloads are in brackets, unless the only on
 
 Kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool. A call
 that they cannot take runs in PyTorch and gives eager's result: `index` with a mask, `arange` of
-integers with fractional bounds, `empty_strided` with gaps, norms of empty tensors, and batch norm
-of a permuted tensor if the program gives no `order` for its results.
+integers with fractional bounds, norms of empty tensors, and batch norm of a permuted tensor if the
+program gives no `order` for its results.
 
-A program cannot name `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`),
-or a norm that updates running statistics in place (see `_native_batch_norm_legit_functional`).
+A program cannot name `one_hot` without `num_classes`, or `dropout` in training (see
+`fuser.dropout`).
 
 | Family | Ops |
 |---|---|

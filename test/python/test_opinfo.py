@@ -39,7 +39,6 @@ LEFT_TO_PYTORCH = {
     "a mask as an index gives a size that depends on the data": lambda call: (
         call.name == "aten.index.Tensor" and dtypes_of(call) & {torch.bool, torch.uint8}
     ),
-    "results are dense": lambda call: "empty_strided" in call.name,
     "the length of a range of integers with fractional bounds depends on its dtype": lambda call: (
         "arange" in call.name and any(bound % 1 for bound in call.args)
     ),
@@ -51,7 +50,7 @@ LEFT_TO_PYTORCH = {
         "norm" in call.name and not call.args[0].numel()
     ),
 }
-REFUSALS = ("needs train=False", "needs num_classes", "statistics in place")
+REFUSALS = ("needs train=False", "needs num_classes")
 
 # Where eager on a CPU differs from eager on a GPU, which kernels follow.
 STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")
@@ -188,6 +187,6 @@ def test_what_eager_refuses_is_refused(op):
             except Exception:
                 results = [True] * max(len(call.op._schema.returns), 1)
                 with pytest.raises((RuntimeError, IndexError, ValueError, TypeError)):
-                    torch.ops.fuser.run(call.program(results), call.tensors, [])
+                    call.run(results)
                     pytest.fail(f"accepted {call}")
                 counts["refused as in eager"] += 1

@@ -96,6 +96,29 @@ def test_two_writes_can_swap_tensors(call, device):
     assert (a.tolist(), b.tolist()) == ([1] * 4, [0] * 4)
 
 
+TRAINING_NORM = """fuser 1
+%both = written tensor
+%x = tensor
+%mean, %var = aten.unbind.int(%both)
+%y = aten.{}.default(%x, None, None, %mean, %var, True, 0.25, 1e-05, False)
+return %y
+return %mean"""
+
+
+@pytest.mark.parametrize("norm", ["batch_norm", "instance_norm"])
+def test_a_norm_updates_its_running_statistics_like_a_write(call, device, norm):
+    x, both = torch.randn(3, 4, 5, device=device), torch.rand(2, 4, device=device)
+    before, expected = both.clone(), both.clone()
+    y, old_mean = call(TRAINING_NORM.format(norm), [both], [x], [])
+    torch.testing.assert_close(
+        y, getattr(torch, norm)(x, None, None, *expected, True, 0.25, 1e-5, False)
+    )
+    torch.testing.assert_close(both, expected)
+    assert torch.equal(old_mean, before[0])
+    with pytest.raises(RuntimeError, match="line 5.*updates running_mean in place"):
+        run(TRAINING_NORM.format(norm).replace("written ", ""), [both, x], [])
+
+
 def test_a_program_without_tensors_runs_on_the_device_that_it_names(call, device):
     program = f'fuser 1\n%n = int\n%y = aten.arange.default(%n, device="{device}")\nreturn %y'
     (y,) = call(program, [], [], [5])

@@ -62,12 +62,10 @@ OpDefinition::Translation newOfSize(Filler filler) {
 void yieldStrided(OpCall& call, DType dtype) {
   const Strided layout{call.shape(call.find("size")), call.integers(call.find("stride"))};
   FUSER_SUPPORTED(layout.shape.size() == layout.strides.size(), "each axis needs one stride");
-  std::vector<int> order;
-  if (call.tracksLayouts()) {
-    order = pointwiseOrder(call.sizes, layout.shape, {layout});
-    FUSER_SUPPORTED(isDense(call.sizes, layout, order), "the strides leave gaps or overlap");
+  for (const Expr& stride : layout.strides) {
+    FUSER_SUPPORTED(!call.sizes.isLess(stride, 0), "a stride is negative");
   }
-  yieldFilled(call, {}, layout.shape, dtypeOf(call, dtype), order);
+  call.yieldView(full(call.fusion, layout.shape, int64_t{0}, dtypeOf(call, dtype)), layout.strides);
 }
 
 void emptyPermuted(OpCall& call) {

@@ -47,6 +47,17 @@ class Norm {
     return has(name) ? call.tensor(call.find(name)).dtype() : otherwise;
   }
 
+  // A running statistic after a batch in which it was `latest`.
+  Term blended(const char* name, Term latest) const {
+    const Term old = tensor(name, latest->shape());
+    return mulAdd(latest - old, number("momentum"), old);
+  }
+  void updateRunning(Term mean, Term variance) const {
+    if (!has("running_mean") && !has("running_var")) return;
+    call.update(call.find("running_mean"), blended("running_mean", mean));
+    call.update(call.find("running_var"), blended("running_var", variance));
+  }
+
   void yield(Term result, const Shape& shape, DType as, const std::vector<int>& order = {}) const {
     call.yield(reshape(result.get(), shape), as, order);
   }
@@ -168,7 +179,7 @@ Groups groupsOf(const Norm& n, const Expr& groups) {
 }
 
 // Yields the mean and the inverse deviation too if there are three results.
-void yieldGroupNorm(const Norm& n, const Expr& groupCount) {
+Deviations yieldGroupNorm(const Norm& n, const Expr& groupCount) {
   const Groups groups = groupsOf(n, groupCount);
   const Term x = reshape(n.x.get(), groups.full);
   const Deviations d = deviationsOver(x, {2, 3});
@@ -176,9 +187,11 @@ void yieldGroupNorm(const Norm& n, const Expr& groupCount) {
   const Term factor = timesIfGiven(scale, n.optional("weight", groups.channels));
   n.yield(affine(d.fromMean, factor, n.optional("bias", groups.channels)), n.input.shape(),
           n.dtype());
-  if (n.call.resultCount() == 1) return;
-  n.yield(d.mean, {groups.full[0], groupCount}, n.dtype());
-  n.yield(scale, {groups.full[0], groupCount}, n.dtype());
+  if (n.call.resultCount() == 3) {
+    n.yield(d.mean, {groups.full[0], groupCount}, n.dtype());
+    n.yield(scale, {groups.full[0], groupCount}, n.dtype());
+  }
+  return d;
 }
 
 void groupNormBackward(OpCall& call) {
@@ -234,16 +247,15 @@ void requireOneOutputOrder(const Norm& n) {
 }
 
 // The results, as far as the op has them: the output, the mean, the inverse deviation, and the new
-// running mean and variance.
+// running mean and variance. An op without those last two updates its operands instead.
 void yieldBatchNorm(OpCall& call, bool training) {
   const Norm n(call);
   const Channels channels = channelsOf(n);
   requireOneOutputOrder(n);
   const auto running = [&](const char* name) { return n.tensor(name, channels.aligned); };
   const auto yieldRunning = [&](const char* name, const Optional& latest) {
-    const Term old = running(name);
-    const Term blended = latest ? mulAdd(*latest - old, n.number("momentum"), old) : old;
-    n.yield(blended, channels.vector, n.dtypeOf(name, n.dtype()));
+    n.yield(latest ? n.blended(name, *latest) : running(name), channels.vector,
+            n.dtypeOf(name, n.dtype()));
   };
 
   const Deviations d = deviationsOver(n.x, channels.others);
@@ -252,12 +264,14 @@ void yieldBatchNorm(OpCall& call, bool training) {
   const Term scale =
       n.inverseDeviation(training ? d.sumOfSquares / samples : running("running_var"));
   yieldScaled(n, channels, training ? d.fromMean : n.x - mean, scale);
+  const Term unbiased = d.sumOfSquares / (samples - 1);
+  if (training && call.resultCount() <= 3) n.updateRunning(mean, unbiased);
   if (call.resultCount() == 1) return;
   n.yield(mean, channels.vector, n.wideDType());
   n.yield(scale, channels.vector, n.wideDType());
   if (call.resultCount() == 3) return;
   yieldRunning("running_mean", training ? Optional(mean) : std::nullopt);
-  yieldRunning("running_var", training ? Optional(d.sumOfSquares / (samples - 1)) : std::nullopt);
+  yieldRunning("running_var", training ? Optional(unbiased) : std::nullopt);
 }
 
 void batchNorm(OpCall& call) { yieldBatchNorm(call, call.flag(call.find("training"))); }
@@ -285,7 +299,11 @@ void batchNormBackward(OpCall& call) {
 void instanceNorm(OpCall& call) {
   const Norm n(call);
   const Channels channels = channelsOf(n);
-  if (call.flag(call.find("use_input_stats"))) return yieldGroupNorm(n, channels.vector[0]);
+  if (call.flag(call.find("use_input_stats"))) {
+    const Deviations d = yieldGroupNorm(n, channels.vector[0]);
+    const Term variances = d.sumOfSquares / (countOver(d.fromMean, {2, 3}) - 1);
+    return n.updateRunning(meanOver(d.mean, {0}), meanOver(variances, {0}));
+  }
   const Term scale = n.inverseDeviation(n.tensor("running_var", channels.aligned));
   const Term factor = timesIfGiven(scale, n.optional("weight", channels.aligned));
   const Term fromMean = n.x - n.tensor("running_mean", channels.aligned);
@@ -293,11 +311,11 @@ void instanceNorm(OpCall& call) {
 }
 
 // These ops update running statistics in place, which their schemas do not say.
-const char* refuseHiddenWrites(const std::vector<Operand>& operands) {
-  const bool reads = operands[5] == Operand{false};
-  return reads || (operands[3].isNone() && operands[4].isNone())
-             ? nullptr
-             : "would update its running statistics in place";
+std::vector<int> runningStatistics(const std::vector<Operand>& operands) {
+  if (operands[5] == Operand{false}) return {};
+  std::vector<int> positions = {3, 4};
+  std::erase_if(positions, [&](int position) { return operands[position].isNone(); });
+  return positions;
 }
 
 }  // namespace
@@ -326,11 +344,11 @@ void addNormalizationOps(OpTable& t) {
 
   const std::string running = "input, weight, bias, running_mean, running_var, ";
   t.add("instance_norm", running + "use_input_stats, momentum, eps, cudnn_enabled",
-        {.refusal = refuseHiddenWrites}, instanceNorm);
+        {.updates = runningStatistics}, instanceNorm);
   t.add("batch_norm", running + "training, momentum, eps, cudnn_enabled",
-        {.refusal = refuseHiddenWrites}, batchNorm);
+        {.updates = runningStatistics}, batchNorm);
   t.add("native_batch_norm", running + "training, momentum, eps",
-        {.resultCount = 3, .refusal = refuseHiddenWrites}, batchNorm);
+        {.resultCount = 3, .updates = runningStatistics}, batchNorm);
   t.add("_native_batch_norm_legit.no_stats", "input, weight, bias, training, momentum, eps", three,
         batchNorm);
   t.add("_native_batch_norm_legit_functional", running + "training, momentum, eps",

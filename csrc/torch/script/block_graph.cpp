@@ -267,6 +267,7 @@ class Describer {
     } catch (const UserError&) {
       return std::nullopt;
     }
+    if (!op->updated(operands).empty()) return std::nullopt;
     const std::optional<std::string> device =
         op->role == OpRole::Scalar ? "" : deviceOf(node, *op, operands);
     if (!device) return std::nullopt;
