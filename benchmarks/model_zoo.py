@@ -1,4 +1,4 @@
-"""The seven models of the whole-model benchmark, in bfloat16 with random weights."""
+"""The models of the whole-model benchmark, in bfloat16 with random weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,16 +65,60 @@ def _qwen3(small: bool, train: bool) -> Built:
     return _text("Qwen3ForCausalLM", (4, 2048), small, train, num_hidden_layers=8, **sizes, **heads)
 
 
+def _images(model: nn.Module, batch: int, side: int, layout: torch.memory_format) -> Built:
+    images = torch.randn(batch, 3, side, side, dtype=torch.bfloat16)
+    inputs = {
+        "images": images.contiguous(memory_format=layout),
+        "labels": torch.randint(1000, (batch,)),
+    }
+    return _Images(model.to(memory_format=layout)), inputs
+
+
 def _resnet(small: bool, train: bool) -> Built:
     from torchvision.models import resnet
 
     model = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1] if small else [3, 4, 6, 3])
-    images = torch.randn((2, 3, 64, 64) if small else (128, 3, 224, 224), dtype=torch.bfloat16)
-    inputs = {
-        "images": images.contiguous(memory_format=torch.channels_last),
-        "labels": torch.randint(1000, images.shape[:1]),
-    }
-    return _Images(model.to(memory_format=torch.channels_last)), inputs
+    return _images(model, *((2, 64) if small else (128, 224)), torch.channels_last)
+
+
+class _Diffusion(nn.Module):
+    """The residual blocks of a diffusion model, at two resolutions."""
+
+    def __init__(self, width: int = 256) -> None:
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, width, 4, 4), nn.Linear(width, 1000)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.GroupNorm(32, n), nn.SiLU(), nn.Conv2d(n, width, 3, padding=1))
+            for n in (width, width, width, 2 * width)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.first(images)
+        x = x + self.blocks[1](self.blocks[0](x) + x.mean((2, 3), keepdim=True))
+        coarse = F.interpolate(self.blocks[2](F.avg_pool2d(x, 2)), scale_factor=2.0)
+        return self.last(self.blocks[3](torch.cat((x, coarse), 1)).mean((2, 3)))
+
+
+def _vision(name: str, batch: int, layout: torch.memory_format) -> "Model":
+    def make(small: bool, train: bool) -> Built:
+        from torchvision import models
+
+        stages = [models.convnext.CNBlockConfig(n, min(2 * n, 768), 2) for n in (96, 192, 384)]
+        makers: dict[str, Callable[[], nn.Module]] = {
+            "vit": lambda: models.VisionTransformer(224, 16, 4, 12, 768, 3072),
+            "convnext": lambda: models.ConvNeXt(stages),
+            "swin": lambda: models.SwinTransformer([4, 4], 96, [2, 2, 2], [3, 6, 12], [7, 7]),
+            "densenet": lambda: models.DenseNet(block_config=(4, 6)),
+            "diffusion": _Diffusion,
+        }
+        model = makers[name]() if name in makers else models.get_model(name)
+        return _images(model, 2 if small else batch, 224, layout)
+
+    return Model(True, make)
+
+
+def _language(name: str, batch: tuple[int, int], **settings: Any) -> "Model":
+    return Model(True, lambda *how: _text(name, batch, *how, **settings))
 
 
 @dataclass(frozen=True)
@@ -98,4 +142,35 @@ MODELS = {
     "resnet50.train": Model(True, _resnet),
     "bert": Model(False, lambda *how: _text("BertForMaskedLM", (1, 128), *how)),
     "llama": Model(False, lambda *how: _llama((1, 16), *how)),
+}
+
+_SHALLOW = {"num_hidden_layers": 4, "hidden_size": 768, "vocab_size": 32000}
+# Other architectures, some with fewer layers than they have, to test that rules carry over.
+FURTHER_MODELS = {
+    "vit.train": _vision("vit", 128, torch.contiguous_format),
+    "convnext.train": _vision("convnext", 64, torch.contiguous_format),
+    "swin.train": _vision("swin", 64, torch.contiguous_format),
+    "densenet.train": _vision("densenet", 64, torch.contiguous_format),
+    "mobilenet.train": _vision("mobilenet_v3_small", 512, torch.channels_last),
+    "diffusion.train": _vision("diffusion", 64, torch.channels_last),
+    "t5.train": _language(
+        "T5ForConditionalGeneration", (16, 512), num_layers=2, decoder_start_token_id=0
+    ),
+    "gemma2.train": _language(
+        "Gemma2ForCausalLM",
+        (4, 1024),
+        attn_implementation="eager",
+        num_key_value_heads=4,
+        **_SHALLOW,
+    ),
+    "deberta.train": _language(
+        "DebertaV2ForMaskedLM",
+        (16, 512),
+        num_attention_heads=12,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["c2p", "p2c"],
+        **_SHALLOW,
+    ),
+    "bloom.train": _language("BloomForCausalLM", (8, 1024), **_SHALLOW),
 }

@@ -1,6 +1,7 @@
 """Times whole models: a step, its peak memory, and the first step with empty caches.
 
 python -m benchmarks.models
+python -m benchmarks.models further
 python -m benchmarks.models llama.train --backends eager,fuser --check --profile
 
 Each model and backend gets a new process and new caches. With --workers above 1 the first steps
@@ -21,9 +22,11 @@ from torch import nn
 
 import torch_fuser
 from benchmarks import common
-from benchmarks.model_zoo import MODELS
+from benchmarks.model_zoo import FURTHER_MODELS, MODELS
 from benchmarks.workers import Job, Result, run_jobs
 from torch_fuser import _measure as measure
+
+_ALL = MODELS | FURTHER_MODELS
 
 
 @dataclass
@@ -35,11 +38,11 @@ class ModelJob(Job):
         import transformers
 
         transformers.logging.set_verbosity_error()
-        self._module, self._inputs = MODELS[self.name].build(common.find_device(), self.small)
+        self._module, self._inputs = _ALL[self.name].build(common.find_device(), self.small)
         return {}
 
     def _step(self, module: nn.Module, backend: str) -> measure.Step:
-        leaves = list(module.parameters()) if MODELS[self.name].train else []
+        leaves = list(module.parameters()) if _ALL[self.name].train else []
         inputs, dtype = self._inputs, next(module.parameters()).dtype
         inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
         one = torch.ones((), device=common.find_device())
@@ -121,7 +124,10 @@ class CheckJob(ModelJob):
 
 def _jobs(flags: argparse.Namespace, caches: str) -> tuple[list[ModelJob], list[CheckJob]]:
     first, second = [], []
-    for name in common.select(flags.names, list(MODELS), lambda name: [name]):
+    offered = list(_ALL if flags.names else MODELS)
+    for name in common.select(
+        flags.names, offered, lambda n: [n] + ["further"] * (n not in MODELS)
+    ):
         for number, contender in enumerate(common.contenders(flags)):
             folder = f"{caches}/{name}-{number}"
             environment = contender.environment | {
@@ -165,8 +171,8 @@ def _print_means(results: dict[str, dict[str, Result]]) -> None:
         return f"{statistics.geometric_mean(inductor / fuser for inductor, fuser in pairs):.3f}"
 
     groups = {
-        "training": [name for name in results if MODELS[name].train],
-        "inference": [name for name in results if not MODELS[name].train],
+        "training": [name for name in results if _ALL[name].train],
+        "inference": [name for name in results if not _ALL[name].train],
         "all": list(results),
     }
     rows = [
