@@ -163,6 +163,12 @@ std::vector<Access> FlatFusion::accesses() const {
   return result;
 }
 
+bool FlatFusion::isPlain(const Access& access) const {
+  const FlatValue& value = values[access.value];
+  return access.axes == allAxes() && value.axes == allAxes() &&
+         (access.isStore || (value.operands.empty() && value.op.condition == 1));
+}
+
 void FlatFusion::prune() {
   std::vector<bool> needed(values.size());
   for (const FlatStore& store : stores) needed[store.value] = true;

@@ -68,6 +68,8 @@ struct FlatFusion {
   Expr stride(const Expr& address, int axis) const;
 
   std::vector<Access> accesses() const;
+  // Whether it moves an element for each point of the axes, with no mask, gather or broadcast.
+  bool isPlain(const Access& access) const;
   // Drops the values that no store needs.
   void prune();
 };

@@ -18,6 +18,7 @@ void bindProcess(py::module_& module) {
   });
   module.def("count_fallback", [] { ++stats().fallbacks; });
   module.def("strict_enabled", strictEnabled);
+  module.def("optimization_enabled", optimizationEnabled);
   module.def("emulation_enabled", emulationEnabled);
 
   module.def("cache_usage", [] {

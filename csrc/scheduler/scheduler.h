@@ -51,7 +51,9 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
 // Both in one pass, as the backward of a norm needs.
 Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
                                const Device& device);
-// Some of the reduced axes in one kernel and the rest in another, where that could pay.
+// A transposing copy of what a reduction would read across its order in memory, and then the rest.
+std::optional<Proposal> proposeTurned(const FlatFusion& flat, const Device& device);
+// For proposeRows' reductions: some of the axes in one kernel, and the rest in another.
 std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& reductions,
                                       const Device& device);
 

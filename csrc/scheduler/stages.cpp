@@ -4,15 +4,12 @@
 // batch norm over 7 x 7 images sums over the batch first, as columns, rather than over short runs.
 #include "scheduler/tools/partials.h"
 #include "scheduler/tools/reductions.h"
-#include "support/containers.h"
-#include "support/error.h"
 
 namespace fuser {
 namespace {
 
 // The axes of the first stage, or none.
 AxisSet firstAxes(const FlatFusion& flat, const Reductions& reductions) {
-  if (reductions.across != 0 || (reductions.main & only(count(flat.axes) - 1)) == 0) return 0;
   if (reductions.nested == 0) {
     return reductions.spreadsBack ? 0 : reductions.main & ~reductions.innermostRun(flat);
   }
@@ -29,19 +26,7 @@ std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& 
                                       const Device& device) {
   const AxisSet axes = firstAxes(flat, reductions);
   if (axes == 0) return std::nullopt;
-  const auto stages = std::make_shared<TwoKernels>(splitAtAxes(flat, axes));
-  try {
-    const Proposal first = propose(stages->first, device);
-    const Proposal second = propose(stages->second, device);
-    return Proposal{first.cost + second.cost, [=](const FlatFusion&) {
-                      std::vector<ScheduledKernel> kernels = first.schedule(stages->first);
-                      std::ranges::move(second.schedule(stages->second),
-                                        std::back_inserter(kernels));
-                      return kernels;
-                    }};
-  } catch (const Refusal&) {
-    return std::nullopt;
-  }
+  return proposeBoth(splitAtAxes(flat, axes), device);
 }
 
 }  // namespace fuser

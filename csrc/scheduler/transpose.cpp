@@ -133,12 +133,9 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
   int64_t turnedBytes = 0;  // for each element
   for (const Access& access : traffic.accesses()) {
-    const int axis = traffic.isHeavy(access) ? traffic.unitAxis(access) : -1;
-    const FlatValue& value = flat.values[access.value];
     // A tile must be written whole and by every thread, so it can be neither masked nor gathered.
-    const bool plain = access.isStore ? value.axes == flat.allAxes()
-                                      : value.operands.empty() && value.op.condition == 1;
-    if (axis < 0 || axis == shape.main.axis || access.axes != flat.allAxes() || !plain) continue;
+    if (!flat.isPlain(access) || !traffic.isScattered(access)) continue;
+    const int axis = traffic.unitAxis(access);
     if (shape.other.axis < 0) shape.other.axis = axis;
     if (axis != shape.other.axis) continue;
     shape.turned.push_back(access);

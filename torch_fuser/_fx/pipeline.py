@@ -4,6 +4,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
 from torch_fuser._fx.decompose import decompose
+from torch_fuser._fx.layouts import keep_channels_last
 from torch_fuser._fx.library_ops import forget_pooled_inputs, pad_products, split_biases
 from torch_fuser._fx.losses import rewrite_cross_entropy
 from torch_fuser._fx.mutation import restore_writes
@@ -35,6 +36,8 @@ def rewrite(module: GraphModule, options: Options) -> None:
     rewrite_scatters(rewriter)
     decompose(rewriter)
     rewrite_strided(rewriter)
+    remove_dead_code(graph)
+    keep_channels_last(rewriter)
     forget_pooled_inputs(rewriter)
     remove_dead_code(graph)
     if not options.eager_rounding:

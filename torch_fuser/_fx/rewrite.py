@@ -50,7 +50,7 @@ def inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _copy_in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+def copy_in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     if order == sorted(order):
         return tensor.clone(memory_format=torch.contiguous_format)
     copy = tensor.permute(order).clone(memory_format=torch.contiguous_format)
@@ -67,6 +67,19 @@ class Rewriter:
     def call(self, at: Node, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Puts the ops of `function` before the node `at`. Nodes go in, and nodes come out."""
         return self.insert(at, *self.trace(function, args, kwargs))
+
+    def call_after(self, at: Node, function: Function, *args: Any) -> Any:
+        """The same, but as early after `at` as can be."""
+        before = at.next
+        while before.op == "placeholder":
+            before = before.next
+        return self.insert(at, *self.trace(function, args, {}), before)
+
+    def evaluate(self, node: Node, function: Any = None) -> Any:
+        """The fake result of the node's op, or of another, on its operands as they are now."""
+        args, kwargs = map_arg((node.args, node.kwargs), value)
+        with self._fake_mode, enable_python_dispatcher(), torch.no_grad():
+            return (function or node.target)(*args, **kwargs)
 
     def trace(
         self,
@@ -94,12 +107,12 @@ class Rewriter:
             self._traces[key] = traced
         return self._traces[key], inputs
 
-    def insert(self, at: Node, traced: Graph, inputs: list[Node]) -> Any:
+    def insert(self, at: Node, traced: Graph, inputs: list[Node], before: Node | None = None) -> Any:
         inherited = {key: at.meta[key] for key in _INHERITED if key in at.meta}
         if at.target not in _KEPT:
             inherited["origin"] = at.meta.get("origin", (at.name, at.target))
         copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
-        with self.graph.inserting_before(at):
+        with self.graph.inserting_before(before or at):
             for node in traced.nodes:
                 if node.op == "call_function":
                     args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -129,7 +142,7 @@ class Rewriter:
             order = axis_order(wanted)
             is_operand = any(base_of(new) is base_of(source) for source in at.all_input_nodes)
             if is_operand or (is_dense(wanted) and not has_order(value(new), order)):
-                new = self.call(at, _copy_in_order, new, order)
+                new = self.call(at, copy_in_order, new, order)
             if value(new).dtype != wanted.dtype:
                 # A statistic that eager keeps in 16 bits. Later rewrites read it in float32.
                 unrounded, new = new, self.call(at, narrow, new, wanted.dtype)

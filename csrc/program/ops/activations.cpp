@@ -157,7 +157,7 @@ void addSmooth(OpTable& t) {
   addElementwise(t, "mish_backward", backward, 2, kFloatOnly, mishBackward);
   t.add("log_sigmoid", "self", [](OpCall& call) {
     const Elementwise x(call, {0}, kFloatOnly);
-    call.yield(logSigmoid(x), x.dtype());
+    call.yield(logSigmoid(x), x.dtype(), call.requestedOrder(call.tensor(0)));
   });
   addElementwise(t, "elu", "self, alpha=1, scale=1, input_scale=1", 1, kFloatOnly,
                  [](Args x) { return elu(x[0], x[1], x[2], x[3]); });

@@ -1,6 +1,7 @@
 #include "scheduler/tools/partials.h"
 
 #include "support/containers.h"
+#include "support/error.h"
 
 namespace fuser {
 namespace {
@@ -92,6 +93,36 @@ TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes) {
                      .buffer = layout.buffer,
                      .axes = value.axes};
   });
+}
+
+TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads) {
+  TwoKernels kernels{{flat.source, flat.axes, flat.values}, flat};
+  for (const int index : loads) {
+    FlatValue& load = kernels.second.values[index];
+    const Layout layout = addPartialsBuffer(flat, load, 1);
+    kernels.first.stores.push_back({index, layout});
+    load.op.expr = addressOf(layout, flat.axes);
+    load.buffer = layout.buffer;
+  }
+  kernels.first.prune();
+  arrangeAxes(kernels.first);
+  arrangeAxes(kernels.second);
+  return kernels;
+}
+
+std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device) {
+  const auto both = std::make_shared<TwoKernels>(std::move(kernels));
+  try {
+    const Proposal first = propose(both->first, device);
+    const Proposal second = propose(both->second, device);
+    return Proposal{first.cost + second.cost, [=](const FlatFusion&) {
+                      std::vector<ScheduledKernel> all = first.schedule(both->first);
+                      std::ranges::move(second.schedule(both->second), std::back_inserter(all));
+                      return all;
+                    }};
+  } catch (const Refusal&) {
+    return std::nullopt;
+  }
 }
 
 void placePartials(const Canvas& canvas, const Reference& loops, const Id* part) {

@@ -1,4 +1,4 @@
-// Reductions that one kernel begins and a second one finishes.
+// Work that one kernel begins and a second one finishes.
 #pragma once
 
 #include <vector>
@@ -16,6 +16,10 @@ struct TwoKernels {
 TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts);
 // The same for reductions over `axes` and others: the first kernel reduces `axes` alone.
 TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes);
+// The first kernel copies these loads, which have every axis, into the order of the axes.
+TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads);
+// Empty if no scheduler accepts one of them.
+std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device);
 // Spreads the new axis of the partial stores over the blocks of `part`, a loop of the reference.
 void placePartials(const Canvas& canvas, const Reference& loops, const Id* part);
 

@@ -10,14 +10,11 @@ namespace {
 constexpr int kUsefulVector = 4;  // elements
 
 bool isRun(const FlatFusion& flat, const Access& access, int vector) {
-  const FlatValue& value = flat.values[access.value];
-  const bool plain = access.isStore ? value.axes == flat.allAxes()
-                                    : value.operands.empty() && value.op.condition == 1;
   Expr position = 0;
   for (int axis = 0; axis < count(flat.axes); ++axis)
     position = position * flat.extent(axis) + flat.axes[axis];
   const Expr offset = access.address - position;
-  return plain && flat.axesOf(offset) == 0 && alignment(offset, vector) == vector &&
+  return flat.isPlain(access) && flat.axesOf(offset) == 0 && alignment(offset, vector) == vector &&
          flat.source->buffers[access.buffer].alignment == kVectorBytes;
 }
 

@@ -71,6 +71,12 @@ int Traffic::unitAxis(const Access& access) const {
   return -1;
 }
 
+bool Traffic::isScattered(const Access& access) const {
+  const int axis = isHeavy(access) ? unitAxis(access) : -1;
+  const int innermost = count(flat_.axes) - 1;
+  return axis >= 0 && axis != innermost && (access.axes & only(innermost)) != 0;
+}
+
 int Traffic::fullVector() const {
   int widest = 2;  // sixteen one-byte elements a thread would take too many registers
   for (const Access& access : accesses_) {
@@ -155,10 +161,7 @@ std::optional<TransformSpec> Traffic::rowAlignment() const {
 double Traffic::cost(const Device& device, const Usage& usage) const {
   double moved = static_cast<double>(bytes()) + usage.extraBytes;
   for (const Access& access : accesses_) {
-    const int axis = usage.tiled || !isHeavy(access) ? -1 : unitAxis(access);
-    const bool scattered = axis >= 0 && axis != count(flat_.axes) - 1 &&
-                           (access.axes & only(count(flat_.axes) - 1)) != 0;
-    if (scattered) moved += 3.0 * static_cast<double>(access.bytes);
+    if (!usage.tiled && isScattered(access)) moved += 3.0 * static_cast<double>(access.bytes);
   }
   // With too little on its way, a kernel waits for memory again and again. The first wait is part
   // of every launch.

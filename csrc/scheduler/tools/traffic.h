@@ -21,6 +21,8 @@ class Traffic {
   bool isHeavy(const Access& access) const;
   // The axis along which its elements are adjacent, or -1.
   int unitAxis(const Access& access) const;
+  // Whether it is heavy, and threads along the innermost axis would cross the order of its memory.
+  bool isScattered(const Access& access) const;
 
   // How many elements a thread should take at once along the merged `axes`. It fills 16 bytes of
   // the widest heavy type, unless too few of the accesses could use that.
