@@ -135,6 +135,7 @@ std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
     choice.condition = condition;
   }
   // In a tile's last turn most threads have nothing to move, and should not try each element.
+  // Elsewhere few are idle, and the further test costs up to eight registers.
   if (!choice.otherwise.empty() && touchesTile(scalar)) {
     choice = {.kind = Kind::If, .condition = clausesWithout(condition, within), .body = {choice}};
     if (choice.condition == 1) choice = Statement(choice.body[0]);

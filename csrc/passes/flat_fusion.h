@@ -11,6 +11,7 @@
 // It has no IDs, so the segmenter can afford one for each merge that it considers.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -60,6 +61,8 @@ struct FlatFusion {
   std::vector<FlatStore> stores;
 
   AxisSet allAxes() const { return only(static_cast<int>(axes.size())) - 1; }
+  // The axes that lie inside all of these.
+  AxisSet inside(AxisSet set) const { return allAxes() & ~(only(std::bit_width(set)) - 1); }
   Expr extent(int axis) const { return axes[axis].limit().value_or(1); }
   Expr volume(AxisSet set) const;
   int64_t estimate(AxisSet set) const { return source->sizes.atMost(volume(set)); }

@@ -171,7 +171,7 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
     for (int i = 0; i < count(schedules); ++i) {
       int& blocks = schedules[i].minimumBlocks;
       if (plan.kernels[i].kernel->spillBytes() == 0 || blocks == 1) continue;
-      blocks = std::max(blocks * 3 / 4, 1);
+      blocks = fewerBlocks(blocks);
       plan.kernels[i].source = planKernel(schedules[i], plan.kernels[i].source.name, device).source;
       again = true;
     }

@@ -68,7 +68,7 @@ class ColumnPlanner {
         device_(device),
         traffic_(flat),
         shape_{.vector = chooseVector()},
-        vectorBytes_(fullLoadBytes(flat) * shape_.vector),
+        vectorBytes_(loadedBytes()),
         vectors_(ceilDiv(flat.estimate(reductions.kept(flat)), shape_.vector)),
         rows_(flat.estimate(reductions.main)),
         threads_(std::min<int64_t>(kThreads, device.threadsPerBlock)),
@@ -116,6 +116,17 @@ class ColumnPlanner {
     return static_cast<int>(
         std::min<int64_t>(traffic_.vectorElements(reductions_.kept(flat_)),
                           powerOfTwoAtMost(timesWithin(kHeldBytes, stateBytes))));
+  }
+
+  // Masked loads count in full, as each has registers of its own.
+  int64_t loadedBytes() const {
+    int64_t bytes = 0;
+    for (const Access& access : traffic_.accesses()) {
+      const bool inLanes = (access.axes & only(count(flat_.axes) - 1)) != 0;
+      if (!access.isStore && inLanes && (access.axes & reductions_.main) != 0)
+        bytes += traffic_.elementBytes(access);
+    }
+    return std::max<int64_t>(bytes, 1) * shape_.vector;
   }
 
   void fillBlock(int64_t threads) {

@@ -20,7 +20,6 @@ constexpr int64_t kPortableCluster = 8;
 constexpr int64_t kMostNestedSteps = 8;
 constexpr int64_t kStagedBytes = 64;  // for each thread
 constexpr int64_t kMostStagedScalars = 16;
-constexpr double kLineBytes = 128;
 
 class RowPlanner {
  public:
@@ -73,14 +72,10 @@ class RowPlanner {
  private:
   int64_t nestedSteps() const { return ceilDiv(nested_, shape_.threadsY * shape_.cluster); }
 
-  // Where other rows lie between the runs of a row, each run costs about a cache line more.
+  // Other rows may lie between the runs of a row.
   double lostToShortRuns() const {
     const AxisSet run = reductions_.innermostRun(flat_);
-    if (run == reductions_.main) return 0;
-    const int64_t bytes =
-        shape_.threadsY * flat_.estimate(run) * kVectorBytes / traffic_.fullVector();
-    const double share = std::min(kLineBytes / static_cast<double>(bytes), 2.0);
-    return static_cast<double>(traffic_.bytes()) * share;
+    return run == reductions_.main ? 0 : traffic_.lostToRuns(shape_.threadsY * flat_.estimate(run));
   }
 
   // The blocks of a cluster start together, and wait for the slowest.

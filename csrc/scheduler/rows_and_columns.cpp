@@ -103,9 +103,10 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   // A cluster must lie in one group of multiprocessors, and a few are left over in each.
   const int64_t usable =
       shape.cluster > 2 ? device.multiprocessors * 9 / 10 : device.multiprocessors;
-  const int64_t batches = flat.estimate(reductions.kept(flat) & ~reductions.across);
+  const AxisSet batchAxes = reductions.kept(flat) & ~reductions.across;
+  const int64_t batches = flat.estimate(batchAxes);
   // Staging may spill, and then fewer blocks fit at once. They should still come in whole waves.
-  const int64_t each = shape.staging ? std::lcm(blocks, timesWithin(3 * blocks, 4)) : blocks;
+  const int64_t each = shape.staging ? std::lcm(blocks, fewerBlocks(shape.minimumBlocks)) : blocks;
   shape.parts = countParts(flat, reductions.across, shape,
                            timesWithin(usable * each, shape.cluster * batches));
 
@@ -113,8 +114,10 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
                            shape.vector * fullLoadBytes(flat);
   const double partials =
       2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.across);
+  // Other blocks' batches may lie between a block's rows.
+  const double lost = batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
   const double cost =
-      traffic.cost(device, {.extraBytes = partials, .inFlight = static_cast<double>(inFlight)});
+      traffic.cost(device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
   return {cost + (shape.parts > 1 ? launchCost(device) : 0),
           [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};
 }

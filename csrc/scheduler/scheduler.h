@@ -21,6 +21,9 @@ struct ScheduledKernel {
   int minimumBlocks = 0;     // that should fit on a multiprocessor at once; 0 leaves it open
 };
 
+// What `minimumBlocks` becomes if the kernel spills.
+constexpr int fewerBlocks(int blocks) { return blocks > 1 ? blocks * 3 / 4 : 1; }
+
 // A scheduler's offer. Making one is cheap; nothing is scheduled until it is taken.
 struct Proposal {
   // The time it should take, in bytes: as long as a plain copy needs to move that many.

@@ -180,7 +180,8 @@ class StopFinder {
       formula.followsReduction |= part.followsReduction;
       for (const auto& [source, size] : part.sources) {
         int64_t& used = formula.sources[source];
-        // A slice reads only its share.
+        // A slice reads only its share, and the parts of a cat read different shares.
+        if (kind == OpKind::Cat) used = std::min(used + size, bytes(*source));
         used = std::max(used, kind == OpKind::Slice ? std::min(size, bytes(tensor)) : size);
       }
     }
@@ -218,15 +219,19 @@ class StopFinder {
     }
     int64_t sourceBytes = 0;
     for (const auto& [source, size] : formula.sources) sourceBytes += size;
-    return sharedLater(tensor) && sourceBytes > 2 * bytes(tensor) + bytes(tensor) / 8;
+    const std::vector<Tensor*>& readers = laterReaders(tensor);
+    // A kernel that puts slices together again would compute the formula once for each.
+    const auto slices = std::ranges::count(readers, OpKind::Slice, [](const Tensor* reader) { return reader->op.kind; });
+    if (slices > 2 && formula.instructions > kCheap) return true;
+    return readers.size() > 1 && sourceBytes > 2 * bytes(tensor) + bytes(tensor) / 8;
   }
 
-  bool sharedLater(const Tensor& tensor) const {
+  const std::vector<Tensor*>& laterReaders(const Tensor& tensor) const {
     const Tensor* next = &tensor;
     while (consumers_[next->number].size() == 1 && passesThrough(*consumers_[next->number][0])) {
       next = consumers_[next->number][0];
     }
-    return consumers_[next->number].size() > 1;
+    return consumers_[next->number];
   }
 
   void addTemporary(Tensor& tensor) {

@@ -108,3 +108,9 @@ def test_the_users_cast_before_a_loss_rounds(device):
 
     result = compiled(loss)(torch.randn(4, 5, device=device), TARGET.to(device))
     assert torch.equal(result, result.bfloat16().float())
+
+
+@pytest.mark.parametrize("classes", [50, 20000])
+def test_cross_entropy_is_accurate_far_from_zero(classes, device):
+    logits = (torch.randn(6, classes, device=device) - 1000).requires_grad_()
+    assert_like_eager(F.cross_entropy, [logits, torch.arange(6, device=device)])

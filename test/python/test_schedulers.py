@@ -124,6 +124,30 @@ def test_short_runs_are_summed_as_columns_first(device):
     assert_like_eager(batch_norm_relu, inputs)
 
 
+def test_a_channels_factor_may_be_read_beside_and_after_its_sum(device):
+    def excite_backward(grad, x, logit):
+        gate = logit.sigmoid()
+        return grad * gate, (grad * x).sum(1, keepdim=True) * gate * (1 - gate)
+
+    grad, x = (random(2, 700 * WIDER, 16 * MORE, device=device, grad=False) for _ in range(2))
+    inputs = [grad, x, random(2, 1, 16 * MORE, device=device, grad=False)]
+    assert_like_eager(excite_backward, inputs, compiled(excite_backward, dynamic=True))
+    assert not any(kernel.spill_bytes for kernel in kernels_of(excite_backward, inputs))
+
+
+def test_the_gradient_of_packed_heads_and_its_sum_do_not_spill():
+    def heads(x, bias):
+        return [part.transpose(1, 2) * 2 for part in (x + bias).unflatten(2, (3, 3, 32)).unbind(2)]
+
+    def selected(x, bias):
+        packed = (x + bias).unflatten(2, (3, 3, 32)).permute(2, 0, 3, 1, 4)
+        return [packed[part].contiguous() for part in range(3)]
+
+    inputs = [random(*shape, device="meta", dtype=BF16) for shape in ((4096, 49, 288), (288,))]
+    for function in heads, selected:
+        assert not any(k.spill_bytes for k in torch_fuser.explain(function, *inputs).kernels)
+
+
 def test_the_bias_gradient_of_a_gated_unit_takes_no_pass_of_its_own(device):
     def gated(x, bias):
         return F.glu(x + bias)

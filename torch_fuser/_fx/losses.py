@@ -1,8 +1,10 @@
 """Cross-entropy without a stored copy of the log-probabilities.
 
-    forward     loss = logsumexp(x) - x[target]
-    backward    dx = (exp(x - logsumexp(x)) - onehot(target)) * g
+    log_p(x)    (x - max) - log(sum(exp(x - max)))
+    forward     loss = -log_p(x[target])
+    backward    dx = (exp(log_p(x)) - onehot(target)) * g
 
+The maximum and the logarithm stay apart, as their sum would lose the last bits of the smaller.
 Eager's backward also sums each row of nll_loss's gradient. That sum is known: the row has one
 element that is not zero.
 """
@@ -37,13 +39,13 @@ def _targets(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple
 
 
 def _nll_loss(
-    scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, lse: Any = None
+    scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, offsets: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """`scores` are log-probabilities, or logits if their logsumexp is given."""
+    """`scores` are log-probabilities, or logits if their offsets are given."""
     axis = _class_axis(scores)
     counts, classes, weights = _targets(scores, target, weight, ignored)
     picked = widen(scores.gather(axis, classes))
-    losses = -picked if lse is None else lse - picked
+    losses = -picked if offsets is None else -_log_softmax(picked, offsets)
     losses = torch.where(counts, losses if weights is None else losses * weights, 0)
     total = (counts.to(losses.dtype) if weights is None else torch.where(counts, weights, 0)).sum()
     if reduction == _NONE:
@@ -75,12 +77,14 @@ def _nll_loss_backward(grad: Tensor, scores: Tensor, target: Tensor, *rest: Any)
     return narrow(torch.where(is_target, at_targets, 0), scores.dtype)
 
 
-def _logsumexp(logits: Tensor, axis: int) -> Tensor:
-    return widen(logits).logsumexp(axis, keepdim=True)
+def _offsets(logits: Tensor, axis: int) -> list[Tensor]:
+    wide = widen(logits)
+    largest = wide.amax(axis, keepdim=True)
+    return [largest, (wide - largest).exp().sum(axis, keepdim=True).log()]
 
 
-def _log_softmax(logits: Tensor, lse: Tensor) -> Tensor:
-    return widen(logits) - lse
+def _log_softmax(logits: Tensor, offsets: list[Tensor]) -> Tensor:
+    return widen(logits) - offsets[0] - offsets[1]
 
 
 def _log_softmax_backward(
@@ -135,17 +139,17 @@ def _rewrite_forward(rewriter: Rewriter, loss: Node) -> None:
     if refusal(source, rewriter.options) or numel(scores) == 0:
         return
     logits = source.args[0]
-    lse = rewriter.call(source, _logsumexp, logits, axis)
-    results = rewriter.call(loss, _cross_entropy, logits, lse, *loss.args)
+    offsets = rewriter.call(source, _offsets, logits, axis)
+    results = rewriter.call(loss, _cross_entropy, logits, offsets, *loss.args)
     rewriter.replace(loss, results)
-    rewriter.replace(source, rewriter.call(source, _log_softmax, logits, lse))
+    rewriter.replace(source, rewriter.call(source, _log_softmax, logits, offsets))
 
 
-def _cross_entropy(logits: Tensor, lse: Tensor, scores: Tensor, *rest: Any) -> Any:
+def _cross_entropy(logits: Tensor, offsets: list[Tensor], scores: Tensor, *rest: Any) -> Any:
     shape, axis = scores.shape, _class_axis(scores)
-    lse = lse.reshape(*shape[:axis], 1, *shape[axis + 1 :])
+    offsets = [each.reshape(*shape[:axis], 1, *shape[axis + 1 :]) for each in offsets]
     target, weight, reduction, ignored = rest
-    return _nll_loss(logits.reshape(shape), target, weight, reduction, ignored, lse)
+    return _nll_loss(logits.reshape(shape), target, weight, reduction, ignored, offsets)
 
 
 def _rewrite_backward(rewriter: Rewriter, node: Node) -> None:

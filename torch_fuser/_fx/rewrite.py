@@ -107,7 +107,9 @@ class Rewriter:
             self._traces[key] = traced
         return self._traces[key], inputs
 
-    def insert(self, at: Node, traced: Graph, inputs: list[Node], before: Node | None = None) -> Any:
+    def insert(
+        self, at: Node, traced: Graph, inputs: list[Node], before: Node | None = None
+    ) -> Any:
         inherited = {key: at.meta[key] for key in _INHERITED if key in at.meta}
         if at.target not in _KEPT:
             inherited["origin"] = at.meta.get("origin", (at.name, at.target))

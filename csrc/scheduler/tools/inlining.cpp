@@ -12,7 +12,6 @@
 namespace fuser {
 namespace {
 
-constexpr int64_t kMostHeldSteps = 8;
 constexpr int64_t kMostHoisted = 128;  // elements in each thread
 
 struct Limit {
@@ -24,11 +23,6 @@ bool stopsInlining(const Id* id) {
   return id->parallel == Parallel::Unroll || id->parallel == Parallel::Vectorize;
 }
 
-bool isOneValueFrom(const Tensor& tensor, int depth) {
-  return std::all_of(tensor.loop.begin() + depth, tensor.loop.end(),
-                     [](const Id* id) { return id->isBroadcast(); });
-}
-
 bool fitsInRegistersFrom(const Tensor& tensor, int depth) {
   Expr elements = 1;
   for (const Id* id : tensor.loop | std::views::drop(depth)) {
@@ -36,6 +30,12 @@ bool fitsInRegistersFrom(const Tensor& tensor, int depth) {
       elements = elements * id->extent;
   }
   return elements.isConstant() && elements.constant() <= kMostHoisted;
+}
+
+// Whether it does not change along the loop at that depth, and can be kept outside it.
+bool isInvariantAt(const Tensor& tensor, int depth) {
+  return depth < count(tensor.loop) && tensor.loop[depth]->isBroadcast() &&
+         fitsInRegistersFrom(tensor, depth);
 }
 
 Limit pairLimit(const Tensor& producer, const Tensor& consumer, const IdGraph& exact,
@@ -130,9 +130,9 @@ class LoopsAtDepth {
   std::vector<const Id*> axis_;
 };
 
-// A row's factor that is read both beside and after a reduction ties the two loops together, and
-// then the row's loads cannot serve the reduction and the work beside it in one loop.
-enum class Ties : uint8_t { Any, NotByOneValue };
+// A row's or a column's factor that is read both beside and after a reduction ties the two loops
+// together, and then a load cannot serve the reduction and the work beside it in one loop.
+enum class Ties : uint8_t { Any, NotByInvariants };
 
 // Lowers each position to where all the tensor's consumers are in one loop.
 std::vector<int> shareLoops(const Fusion& fusion, const IdGraph& exact, std::vector<int> positions,
@@ -148,7 +148,7 @@ std::vector<int> shareLoops(const Fusion& fusion, const IdGraph& exact, std::vec
       int& position = positions[tensor.number];
       const bool mayShare =
           position > depth &&
-          (ties == Ties::Any || !isOneValueFrom(tensor, depth) || loops.areInOne(readers));
+          (ties == Ties::Any || !isInvariantAt(tensor, depth) || loops.areInOne(readers));
       if (mayShare && loops.share(tensor, readers)) continue;
       position = std::min(position, depth);
       loops.open(tensor, depth < count(tensor.loop) ? tensor.loop[depth] : nullptr, readers);
@@ -157,16 +157,16 @@ std::vector<int> shareLoops(const Fusion& fusion, const IdGraph& exact, std::vec
   return positions;
 }
 
-// Whether some load would have to keep every step of a long serial loop.
-bool holdsAStream(const Fusion& fusion, const std::vector<int>& positions) {
-  return std::ranges::any_of(fusion.sorted(), [&](const Tensor* tensor) {
-    if (tensor->op.kind != OpKind::Read) return false;
-    return std::any_of(tensor->loop.begin() + positions[tensor->number], tensor->loop.end(),
-                       [](const Id* id) {
-                         return id->kind == IdKind::Iteration && id->parallel == Parallel::Serial &&
-                                id->extent.range().high > kMostHeldSteps;
-                       });
-  });
+// Whether some load goes further in with `these` positions, and none less far.
+bool suitsLoadsBetter(const Fusion& fusion, const std::vector<int>& these,
+                      const std::vector<int>& those) {
+  bool better = false;
+  for (const Tensor* tensor : fusion.sorted()) {
+    if (tensor->op.kind != OpKind::Read || isInvariantAt(*tensor, these[tensor->number])) continue;
+    if (these[tensor->number] < those[tensor->number]) return false;
+    better = better || these[tensor->number] > those[tensor->number];
+  }
+  return better;
 }
 
 }  // namespace
@@ -188,10 +188,9 @@ std::vector<int> furthestInlinePositions(const Fusion& fusion, Invariants invari
   }
 
   std::vector<int> shared = shareLoops(fusion, exact, positions, Ties::Any);
-  if (invariants == Invariants::Hoist && holdsAStream(fusion, shared)) {
-    return shareLoops(fusion, exact, positions, Ties::NotByOneValue);
-  }
-  return shared;
+  if (invariants == Invariants::Recompute || shared == positions) return shared;
+  std::vector<int> untied = shareLoops(fusion, exact, positions, Ties::NotByInvariants);
+  return suitsLoadsBetter(fusion, untied, shared) ? untied : shared;
 }
 
 void inlineMost(Fusion& fusion, Invariants invariants) {

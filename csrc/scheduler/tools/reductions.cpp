@@ -112,7 +112,7 @@ void countPasses(const FlatFusion& flat, Reductions& reductions) {
 }  // namespace
 
 AxisSet Reductions::innermostRun(const FlatFusion& flat) const {
-  return main & ~(only(std::bit_width(kept(flat))) - 1);
+  return main & flat.inside(kept(flat));
 }
 
 Reductions analyzeReductions(const FlatFusion& flat) {

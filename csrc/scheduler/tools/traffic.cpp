@@ -11,6 +11,7 @@ namespace {
 constexpr double kInstructionsPerByte = 7;
 // That keep the memory busy, for each thread that the GPU could hold.
 constexpr double kBytesInFlightPerThread = 8;
+constexpr double kLineBytes = 128;
 // In vectors. In a shorter row, nearly every warp would have a ragged end.
 constexpr int64_t kShortestAlignedRow = 64;
 
@@ -28,6 +29,14 @@ double instructions(const FlatFusion& flat) {
         (value.op.kind == OpKind::Math ? info(value.op.math).cost : 1) / (shared ? 8.0 : 1);
   }
   return perElement * static_cast<double>(flat.estimate(flat.allAxes()));
+}
+
+bool onlyRepeatsReductions(const FlatFusion& flat) {
+  const auto repeats = [&](const FlatValue& value) {
+    return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
+  };
+  const auto isWhole = [&](const FlatValue& value) { return value.reduced != 0 && !repeats(value); };
+  return std::ranges::any_of(flat.values, repeats) && std::ranges::none_of(flat.values, isWhole);
 }
 
 }  // namespace
@@ -158,11 +167,19 @@ std::optional<TransformSpec> Traffic::rowAlignment() const {
   return spec;
 }
 
+// Each run costs about a cache line more.
+double Traffic::lostToRuns(int64_t elements) const {
+  const int64_t run = elements * kVectorBytes / fullVector();
+  return static_cast<double>(bytes()) * std::min(kLineBytes / static_cast<double>(run), 2.0);
+}
+
 double Traffic::cost(const Device& device, const Usage& usage) const {
   double moved = static_cast<double>(bytes()) + usage.extraBytes;
   for (const Access& access : accesses_) {
     if (!usage.tiled && isScattered(access)) moved += 3.0 * static_cast<double>(access.bytes);
   }
+  // A small tensor's reduction that every row does again holds up the row's own work.
+  if (onlyRepeatsReductions(flat_)) moved += static_cast<double>(bytes()) / 8;
   // With too little on its way, a kernel waits for memory again and again. The first wait is part
   // of every launch.
   const double enough = kBytesInFlightPerThread * static_cast<double>(residentThreads(device));

@@ -35,6 +35,8 @@ class Traffic {
   // It applies to all the other axes, merged, and that one.
   std::optional<TransformSpec> rowAlignment() const;
 
+  // The extra bytes where a block's accesses come in runs of this many elements.
+  double lostToRuns(int64_t elements) const;
   // The time of one kernel, as Proposal counts it. It moves `extraBytes` beyond the least, and
   // has `inFlight` bytes on their way at a time. `tiled` is for kernels that transpose on the chip.
   struct Usage {
