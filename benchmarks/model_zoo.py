@@ -152,6 +152,8 @@ FURTHER_MODELS = {
     "swin.train": _vision("swin", 64, torch.contiguous_format),
     "densenet.train": _vision("densenet", 64, torch.contiguous_format),
     "mobilenet.train": _vision("mobilenet_v3_small", 512, torch.channels_last),
+    "resnet34.train": _vision("resnet34", 128, torch.contiguous_format),
+    "regnet.train": _vision("regnet_y_400mf", 256, torch.contiguous_format),
     "diffusion.train": _vision("diffusion", 64, torch.channels_last),
     "t5.train": _language(
         "T5ForConditionalGeneration", (16, 512), num_layers=2, decoder_start_token_id=0

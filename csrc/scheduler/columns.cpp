@@ -170,7 +170,8 @@ class ColumnPlanner {
     const int64_t inFlight =
         vectors_ * shape_.parts * shape_.threadsY * shape_.unroll * vectorBytes_;
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads),
-                         .inFlight = static_cast<double>(inFlight)};
+                         .inFlight = static_cast<double>(inFlight),
+                         .blocks = static_cast<double>(tiles() * shape_.parts)};
     if (shape_.parts == 1) return traffic_.cost(device_, usage);
     usage.extraBytes +=
         2.0 * static_cast<double>(shape_.parts) * partialBytes(flat_, reductions_.main);

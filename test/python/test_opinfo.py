@@ -46,6 +46,9 @@ LEFT_TO_PYTORCH = {
         call.name in ("aten.native_dropout_backward.default", "aten.square.default")
         and not call.args[0].is_floating_point()
     ),
+    "the layout of a permuted batch norm depends on the library that eager picks": lambda call: (
+        "batch_norm" in call.name and not torch.empty_like(call.args[0]).is_contiguous()
+    ),
     "an empty input has no statistics": lambda call: (
         "norm" in call.name and not call.args[0].numel()
     ),
@@ -62,6 +65,11 @@ def cpu_is_wrong(call):
         return False
     a, b = (tensor.float() for tensor in call.tensors)
     return bool(((a / b).isinf() & a.isfinite() & (b != 0)).any())
+
+
+def cpu_has_another_layout(call):
+    """Its log_sigmoid is always row-major."""
+    return "log_sigmoid" in call.name and not torch.empty_like(call.args[0]).is_contiguous()
 
 
 def divides_an_integer_by_zero(call):
@@ -85,7 +93,7 @@ def report_counts():
 
 def verify(call, dynamic):
     on_cpu = DEVICE == "cpu"
-    if (on_cpu and cpu_is_wrong(call)) or divides_an_integer_by_zero(call):
+    if (on_cpu and (cpu_is_wrong(call) or cpu_has_another_layout(call))) or divides_an_integer_by_zero(call):
         counts["no reference"] += 1
         return
     results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None
@@ -151,6 +159,25 @@ def test_the_largest_call_of_each_new_op(position):
     for name, (_, call) in largest.items():
         checked.add(name)
         verify(call, dynamic=position % 5 == 0)
+
+
+def in_reverse_order(item):
+    if not torch.is_tensor(item) or item.layout != torch.strided:
+        return item
+    axes = list(reversed(range(item.dim())))
+    turned = item.detach().permute(axes).contiguous().permute(axes)
+    return turned.requires_grad_(item.requires_grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+def test_operands_whose_axes_lie_in_reverse(op):
+    """PyTorch's strided samples have gaps but keep the order, which hides a result's wrong one."""
+    samples = itertools.islice(samples_of(op, quick_dtype(0, op), "plain"), 40)
+    ranked = {s.input.dim(): s for s in samples if torch.is_tensor(s.input) and s.input.numel() > 4}
+    for sample in (sample for rank, sample in ranked.items() if rank > 1):
+        for call in distinct_calls(op, sample.transform(in_reverse_order)):
+            verify(call, dynamic=False)
 
 
 def every_sample(op, wants_group=lambda: True):

@@ -11,6 +11,7 @@ namespace {
 constexpr double kInstructionsPerByte = 7;
 // That keep the memory busy, for each thread that the GPU could hold.
 constexpr double kBytesInFlightPerThread = 8;
+constexpr double kMostBandwidthShares = 3;
 constexpr double kLineBytes = 128;
 // In vectors. In a shorter row, nearly every warp would have a ragged end.
 constexpr int64_t kShortestAlignedRow = 64;
@@ -35,7 +36,9 @@ bool onlyRepeatsReductions(const FlatFusion& flat) {
   const auto repeats = [&](const FlatValue& value) {
     return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
   };
-  const auto isWhole = [&](const FlatValue& value) { return value.reduced != 0 && !repeats(value); };
+  const auto isWhole = [&](const FlatValue& value) {
+    return value.reduced != 0 && !repeats(value);
+  };
   return std::ranges::any_of(flat.values, repeats) && std::ranges::none_of(flat.values, isWhole);
 }
 
@@ -185,7 +188,10 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
   const double enough = kBytesInFlightPerThread * static_cast<double>(residentThreads(device));
   const double busy = std::min(usage.inFlight / enough, 1.0);
   const double waiting = (static_cast<double>(readBytes_) + usage.extraBytes) / busy - enough;
-  const double arithmetic = instructions(flat_) / kInstructionsPerByte / std::min(4 * busy, 1.0);
+  // A multiprocessor can take only so much of the bandwidth, and does only its own arithmetic.
+  const double atWork = std::min(usage.blocks / device.multiprocessors, 1.0);
+  moved /= std::min(kMostBandwidthShares * atWork, 1.0);
+  const double arithmetic = instructions(flat_) / kInstructionsPerByte / std::min(4 * busy, atWork);
   // Arithmetic hides behind memory, but of two equal kernels the one with less is better.
   return launchCost(device) + std::max({moved, waiting, arithmetic}) + arithmetic / 32;
 }

@@ -38,10 +38,12 @@ class Traffic {
   // The extra bytes where a block's accesses come in runs of this many elements.
   double lostToRuns(int64_t elements) const;
   // The time of one kernel, as Proposal counts it. It moves `extraBytes` beyond the least, and
-  // has `inFlight` bytes on their way at a time. `tiled` is for kernels that transpose on the chip.
+  // has `inFlight` bytes on their way at a time, from that many `blocks`. `tiled` is for kernels
+  // that transpose on the chip.
   struct Usage {
     double extraBytes = 0;
     double inFlight = 1e18;
+    double blocks = 1e18;
     bool tiled = false;
   };
   double cost(const Device& device, const Usage& usage) const;
