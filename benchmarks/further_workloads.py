@@ -139,6 +139,10 @@ def halve(x: Tensor) -> Tensor:
     return F.avg_pool2d(F.silu(x), 2)
 
 
+def max_pool(x: Tensor) -> Tensor:
+    return F.max_pool2d(x.relu(), 3, 2, 1)
+
+
 def token_log_probabilities(x: Tensor, tokens: Tensor) -> Tensor:
     return x.float().log_softmax(-1).gather(-1, tokens[:, None])
 
@@ -217,6 +221,8 @@ FURTHER_WORKLOADS: list[Workload] = [
     *_affine("merge_patches", merge_patches, _input(128, 56, 56, 96), 384),
     *_both("pixel_shuffle", pixel_shuffle, _input(16, 256, 96, 96)),
     *_both("bilinear", bilinear, _input(16, 256, 48, 48)),
+    *_both("max_pool", max_pool, _input(64, 64, 112, 112)),
+    *_both("max_pool_nhwc", max_pool, _input(64, 64, 112, 112, channels_last=True)),
     *_both("halve", halve, _input(32, 256, 96, 96)),
     *_both(
         "token_log_probabilities",

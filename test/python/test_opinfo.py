@@ -93,7 +93,9 @@ def report_counts():
 
 def verify(call, dynamic):
     on_cpu = DEVICE == "cpu"
-    if (on_cpu and (cpu_is_wrong(call) or cpu_has_another_layout(call))) or divides_an_integer_by_zero(call):
+    if (
+        on_cpu and (cpu_is_wrong(call) or cpu_has_another_layout(call))
+    ) or divides_an_integer_by_zero(call):
         counts["no reference"] += 1
         return
     results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None

@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, compiled, random, unfused_ops
+from compiling import (
+    assert_like_eager,
+    compiled,
+    random,
+    results_and_gradients,
+    saved_tensors,
+    unfused_ops,
+)
+from helpers import assert_fused, assert_same_layout
 
 FUSED = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2.0),
@@ -84,3 +92,49 @@ def test_a_scatter_out_of_range_fails(device):
         compiled(lambda x, at: x.scatter(1, at, 1.0) * 2)(
             torch.ones(2, 3), torch.tensor([[0], [3]])
         )
+
+
+MAX_POOLS = [
+    {"kernel_size": 3, "stride": 2, "padding": 1},
+    {"kernel_size": 2},
+    {"kernel_size": 3, "stride": 2, "ceil_mode": True},
+    {"kernel_size": (3, 2), "stride": 1, "padding": (1, 0)},
+    {"kernel_size": (1, 2), "stride": (4, 3), "padding": (0, 1), "ceil_mode": True},
+]
+
+
+@pytest.mark.parametrize("settings", MAX_POOLS, ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_max_pooling_picks_eagers_element(settings, layout, device):
+    def function(x):
+        return F.max_pool2d(x, **settings)
+
+    values = torch.tensor([-torch.inf] * 4 + [-0.0, 0.0, -1, 1], device=device)
+    x = values[torch.randint(8, (2, 8, 7, 10), device=device)]
+    x[0, 0, 2, 2:4], x[1, 1] = torch.nan, -torch.inf
+    inputs = [x.contiguous(memory_format=layout).requires_grad_()]
+    assert unfused_ops(function, *inputs) == []
+    with assert_fused():
+        result, gradient = results_and_gradients(compiled(function), inputs)
+    # On a GPU, eager's channels-last kernel gives a window of -inf the index 0.
+    expected = results_and_gradients(function, [x.cpu().requires_grad_()])
+    torch.testing.assert_close([result.cpu(), gradient.cpu()], expected, equal_nan=True)
+    assert torch.equal(result.cpu().signbit(), expected[0].signbit())
+    assert_same_layout(result, function(*inputs))
+
+
+def test_max_pooling_saves_a_byte_for_each_window(device):
+    x = image(device, torch.channels_last)
+    saved = saved_tensors(compiled(lambda x: F.max_pool2d(x, 3, 2, 1)), x)
+    assert [(tensor.dtype, tensor.numel()) for tensor in saved] == [(torch.uint8, x.numel() // 4)]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"return_indices": True}, {"dilation": 2}, {"kernel_size": 5}], ids=str
+)
+def test_other_max_pooling_stays_with_pytorch(settings, device):
+    def function(x):
+        return F.max_pool2d(x * 2, **{"kernel_size": 2, **settings})
+
+    assert "aten.max_pool2d_with_indices" in unfused_ops(function, image(device))
+    assert_like_eager(function, [image(device)])

@@ -7,6 +7,7 @@ from torch_fuser._fx.decompose import decompose
 from torch_fuser._fx.layouts import keep_channels_last
 from torch_fuser._fx.library_ops import forget_pooled_inputs, pad_products, split_biases
 from torch_fuser._fx.losses import rewrite_cross_entropy
+from torch_fuser._fx.max_pooling import rewrite_max_pooling
 from torch_fuser._fx.mutation import restore_writes
 from torch_fuser._fx.nodes import tensors_of
 from torch_fuser._fx.random import rewrite_random_ops
@@ -38,6 +39,7 @@ def rewrite(module: GraphModule, options: Options) -> None:
     rewrite_strided(rewriter)
     remove_dead_code(graph)
     keep_channels_last(rewriter)
+    rewrite_max_pooling(rewriter)
     forget_pooled_inputs(rewriter)
     remove_dead_code(graph)
     if not options.eager_rounding:
