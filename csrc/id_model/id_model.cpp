@@ -72,9 +72,7 @@ Domain tellingIds(const Tensor& tensor) {
   Domain start = tensor.logical;
   appendAll(start, tensor.extra);
   for (const Step& step : walk(tensor.transforms, start)) {
-    if (std::ranges::find_first_of(step.from(), telling) != step.from().end()) {
-      appendAll(telling, step.to());
-    }
+    if (overlap(step.from(), telling)) appendAll(telling, step.to());
   }
   return telling;
 }

@@ -33,10 +33,6 @@ void record(Known& known, const Domain& domain, const Indices& values) {
   }
 }
 
-bool overlap(const Domain& a, const Domain& b) {
-  return std::ranges::find_first_of(a, b) != a.end();
-}
-
 // With 0 for each of `unbounded` that is past its end.
 Indices bounded(Indices values, const Domain& domain, const Domain& unbounded) {
   for (int i = 0; i < count(domain); ++i) {

@@ -13,6 +13,11 @@ bool contains(const Items& items, const Item& item) {
   return std::find(std::begin(items), std::end(items), item) != std::end(items);
 }
 
+template <class Items>
+bool overlap(const Items& a, const Items& b) {
+  return std::ranges::find_first_of(a, b) != std::end(a);
+}
+
 // The item's position, or -1.
 template <class Items, class Item>
 int indexOf(const Items& items, const Item& item) {

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, compiled
+from compiling import assert_like_eager, compiled, saved_tensors
 from torch.utils.checkpoint import checkpoint
 
 BF16 = torch.bfloat16
@@ -114,3 +114,12 @@ def test_the_users_cast_before_a_loss_rounds(device):
 def test_cross_entropy_is_accurate_far_from_zero(classes, device):
     logits = (torch.randn(6, classes, device=device) - 1000).requires_grad_()
     assert_like_eager(F.cross_entropy, [logits, torch.arange(6, device=device)])
+
+
+def test_an_idle_dropout_makes_forward_save_no_more(device):
+    def attend(scores, values):
+        return F.dropout((scores @ values.t()).softmax(-1), 0.0) @ values
+
+    inputs = [torch.randn(rows, 4, device=device, requires_grad=True) for rows in (16, 32)]
+    assert [t.numel() for t in saved_tensors(compiled(attend), *inputs)].count(16 * 32) == 1
+    assert_like_eager(attend, inputs)

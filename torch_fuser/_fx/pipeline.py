@@ -15,7 +15,12 @@ from torch_fuser._fx.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.resampling import rewrite_linear_gradients, rewrite_windows
 from torch_fuser._fx.rewrite import Rewriter
 from torch_fuser._fx.scatters import rewrite_scatters
-from torch_fuser._fx.simplify import merge_duplicates, remove_dead_code, shorten_views
+from torch_fuser._fx.simplify import (
+    merge_duplicates,
+    remove_dead_code,
+    remove_idle_copies,
+    shorten_views,
+)
 from torch_fuser._fx.sizes import compute_sizes_from_inputs
 from torch_fuser._fx.strided import rewrite_strided
 from torch_fuser._options import Options
@@ -46,6 +51,7 @@ def rewrite(module: GraphModule, options: Options) -> None:
         pad_products(rewriter)
         split_biases(rewriter)
     compute_sizes_from_inputs(graph)
+    remove_idle_copies(graph)
     shorten_views(graph)
     merge_duplicates(graph)
     remove_dead_code(graph)

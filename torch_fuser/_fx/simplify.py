@@ -6,7 +6,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from torch_fuser._fx.nodes import RESHAPES, aten, base_of, has_effects, is_random, value
+from torch_fuser._fx.nodes import RESHAPES, aten, base_of, has_effects, is_random, is_view, value
 
 _IDENTITIES = (aten.detach.default, aten.alias.default)
 _PLAIN_VIEWS = (*RESHAPES, aten.expand.default, aten.slice.Tensor, aten.t.default)
@@ -41,6 +41,18 @@ def shorten_views(graph: Graph) -> None:
             node.replace_all_uses_with(source.all_input_nodes[0], _is_not_output)
         if node.target is not aten.t.default and _has_same_shape(node, source):
             node.replace_all_uses_with(source, _is_not_output)
+
+
+def remove_idle_copies(graph: Graph) -> None:
+    """A dropout that does nothing leaves one, and forward would save both it and its source."""
+    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.all_input_nodes[0]
+        is_private = source.op == "call_function" and not (is_view(source) or has_effects(source))
+        is_alike = str(value(node).stride()) == str(value(source).stride())
+        is_alike &= node.meta.get("recompute") is source.meta.get("recompute")
+        if is_private and is_alike and returned.isdisjoint((node, source)):
+            node.replace_all_uses_with(source)
 
 
 def _has_same_shape(node: Node, other: Node) -> bool:
