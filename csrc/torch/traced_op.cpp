@@ -49,6 +49,10 @@ Stack popArguments(const c10::OperatorHandle& op, Stack& stack) {
   return arguments;
 }
 
+void pushResults(Stack results, Stack& stack) {
+  for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
 class DeviceKernel : public c10::OperatorKernel {
  public:
   explicit DeviceKernel(TracedOp op) : op_(std::move(op)) {}
@@ -56,7 +60,7 @@ class DeviceKernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
     Stack arguments = popArguments(op, *stack);
     const auto graph = graphFor(arguments);
-    appendAll(*stack, graph->run(std::move(arguments)));
+    pushResults(graph->run(std::move(arguments)), *stack);
   }
 
  private:
@@ -97,7 +101,7 @@ class AutogradKernel : public c10::OperatorKernel {
     if (keys.has(c10::DispatchKey::Python) || std::any_of(first, stack->end(), needsGradient)) {
       Stack values = popArguments(op, *stack);
       op_.differentiate(values);
-      appendAll(*stack, values);
+      pushResults(std::move(values), *stack);
     } else {
       const at::AutoDispatchBelowAutograd belowAutograd;
       op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);

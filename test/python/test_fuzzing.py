@@ -5,11 +5,19 @@ import torch
 from fuzzing import checker
 from fuzzing.case import Call
 from fuzzing.generator import generate
+from fuzzing.layers import generate_layer
 from helpers import assert_fused, assert_same_layout
 
 
-@pytest.mark.parametrize("first", range(0, 200, 25))
-def test_random_programs_match_eager(first):
+@pytest.mark.parametrize(
+    ("generate", "first"),
+    [
+        *((generate, first) for first in range(0, 200, 25)),
+        (generate_layer, 0),
+        (generate_layer, 25),
+    ],
+)
+def test_random_programs_match_eager(generate, first):
     with assert_fused():
         for seed in range(first, first + 25):
             if failure := checker.find_failure(case := generate(seed)):

@@ -135,6 +135,16 @@ def test_a_channels_factor_may_be_read_beside_and_after_its_sum(device):
     assert not any(kernel.spill_bytes for kernel in kernels_of(excite_backward, inputs))
 
 
+def test_a_total_of_column_sums_is_planned():
+    def totals(x, y, weight):
+        sums = x.sum(0, keepdim=True)
+        return sums.sum(1), y * weight, (weight - sums).amax(1)
+
+    x, weight = (random(rows, 16384, device="meta", grad=False) for rows in (1024, 1))
+    kernels = torch_fuser.explain(totals, x, x.clone(), weight).kernels
+    assert "rows and columns" not in [kernel.scheduler for kernel in kernels]
+
+
 def test_the_gradient_of_packed_heads_and_its_sum_do_not_spill():
     def heads(x, bias):
         return [part.transpose(1, 2) * 2 for part in (x + bias).unflatten(2, (3, 3, 32)).unbind(2)]

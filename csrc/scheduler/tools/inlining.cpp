@@ -131,7 +131,7 @@ class LoopsAtDepth {
 };
 
 // A row's or a column's factor that is read both beside and after a reduction ties the two loops
-// together, and then a load cannot serve the reduction and the work beside it in one loop.
+// together, and then one value cannot serve the reduction and the work beside it in one loop.
 enum class Ties : uint8_t { Any, NotByInvariants };
 
 // Lowers each position to where all the tensor's consumers are in one loop.
@@ -157,12 +157,11 @@ std::vector<int> shareLoops(const Fusion& fusion, const IdGraph& exact, std::vec
   return positions;
 }
 
-// Whether some load goes further in with `these` positions, and none less far.
-bool suitsLoadsBetter(const Fusion& fusion, const std::vector<int>& these,
-                      const std::vector<int>& those) {
+// Invariants aside, whether some tensor goes further in with `these` positions, and none less far.
+bool holdsLess(const Fusion& fusion, const std::vector<int>& these, const std::vector<int>& those) {
   bool better = false;
   for (const Tensor* tensor : fusion.sorted()) {
-    if (tensor->op.kind != OpKind::Read || isInvariantAt(*tensor, these[tensor->number])) continue;
+    if (isInvariantAt(*tensor, these[tensor->number])) continue;
     if (these[tensor->number] < those[tensor->number]) return false;
     better = better || these[tensor->number] > those[tensor->number];
   }
@@ -190,7 +189,7 @@ std::vector<int> furthestInlinePositions(const Fusion& fusion, Invariants invari
   std::vector<int> shared = shareLoops(fusion, exact, positions, Ties::Any);
   if (invariants == Invariants::Recompute || shared == positions) return shared;
   std::vector<int> untied = shareLoops(fusion, exact, positions, Ties::NotByInvariants);
-  return suitsLoadsBetter(fusion, untied, shared) ? untied : shared;
+  return holdsLess(fusion, untied, shared) ? untied : shared;
 }
 
 void inlineMost(Fusion& fusion, Invariants invariants) {

@@ -25,6 +25,18 @@ AxisSet axesSpreadBack(const FlatFusion& flat) {
   return spread;
 }
 
+// Whether some reduction takes in the result of one over any of these axes.
+bool reducesAfter(const FlatFusion& flat, AxisSet axes) {
+  std::vector<bool> follows;
+  for (const FlatValue& value : flat.values) {
+    const bool reads =
+        std::ranges::any_of(value.operands, [&](int i) -> bool { return follows[i]; });
+    if (reads && value.reduced != 0) return true;
+    follows.push_back(reads || (value.reduced & axes) != 0);
+  }
+  return false;
+}
+
 void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   std::vector<AxisSet> sets;
   for (const FlatValue& value : flat.values) {
@@ -49,8 +61,9 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   }
   if (reductions.across == 0) return;
   FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
-  FUSER_REFUSE_UNLESS((reductions.spreadsBack & reductions.across) == 0,
-                      "every block would wait for the column sums");
+  FUSER_REFUSE_UNLESS(
+      (reductions.spreadsBack & reductions.across) == 0 && !reducesAfter(flat, reductions.across),
+      "every block would wait for the column sums");
 }
 
 // The first pass in which each value can be computed.
