@@ -3,16 +3,29 @@
 #include "support/containers.h"
 
 namespace fuser {
+namespace {
+
+// A store is sure to come only after the loads that it needs. Others may have other masks.
+bool followsEveryLoad(const FlatFusion& flat, const FlatStore& store, int buffer) {
+  std::vector<bool> needed(flat.values.size());
+  needed[store.value] = true;
+  for (int i = count(flat.values) - 1; i >= 0; --i) {
+    if (!needed[i] && flat.values[i].buffer == buffer) return false;
+    for (const int operand : flat.values[i].operands)
+      needed[operand] = needed[operand] || needed[i];
+  }
+  return true;
+}
+
+}  // namespace
 
 bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer) {
   AxisSet reduced = 0;
   for (const FlatValue& value : flat.values) reduced |= value.reduced;
   std::vector<bool> fromOld(flat.values.size());
-  bool reads = false;
   for (int i = 0; i < count(flat.values); ++i) {
     const FlatValue& value = flat.values[i];
     if (value.buffer == buffer && value.op.expr != addressOf(store.layout, flat.axes)) return false;
-    reads |= value.buffer == buffer;
     fromOld[i] = value.buffer == buffer ||
                  std::ranges::any_of(value.operands, [&](int operand) { return fromOld[operand]; });
     if (fromOld[i] &&
@@ -20,8 +33,7 @@ bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer) {
       return false;
     }
   }
-  // Only a store that needs the old value is sure to come after the load.
-  return (!reads || fromOld[store.value]) &&
+  return followsEveryLoad(flat, store, buffer) &&
          std::ranges::all_of(flat.stores, [&](const FlatStore& other) {
            return !fromOld[other.value] || other.axes() == store.axes();
          });

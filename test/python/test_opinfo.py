@@ -68,8 +68,8 @@ def cpu_is_wrong(call):
 
 
 def cpu_has_another_layout(call):
-    """Its log_sigmoid is always row-major."""
-    return "log_sigmoid" in call.name and not torch.empty_like(call.args[0]).is_contiguous()
+    differs = call.name.startswith(("aten.log_sigmoid.", "aten.native_dropout_backward."))
+    return differs and not torch.empty_like(call.args[0]).is_contiguous()
 
 
 def divides_an_integer_by_zero(call):

@@ -42,7 +42,7 @@ SAVED = {
     "dropout_add_layer_norm.train": [2, (BF16, 5 * 96), ROW, ROW, (torch.int64, 1)],
     "masked_softmax.train": [(BF16, 2 * 3 * 5 * 40)],
     "softmax_128k.train": [(BF16, 5 * 96)],
-    "cross_entropy_50257.train": [0, 1, ROW, (F32, 1)],
+    "cross_entropy_50257.train": [0, 1, ROW, ROW, (F32, 1)],
     "group_norm_silu.train": [0, 1, 2, (F32, 2 * 32), (F32, 2 * 32)],
     "batch_norm_relu_nhwc.train": [0, 1, 2, (F32, 16), (F32, 16)],
     "rope.train": [2, 3],

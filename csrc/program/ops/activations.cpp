@@ -134,8 +134,9 @@ void gatedLinear(OpCall& call) {
 void dropoutBackward(OpCall& call) {
   const Elementwise x(call, {0}, kFloatOnly);
   const Term result = x[0] * (x[1] * x[2]);
-  call.yield(result, x.dtype(),
-             call.pointwiseOrder(result->shape(), {call.value(0), call.value(1)}));
+  FUSER_SUPPORTED(result->rank() == call.value(0).rank(),
+                  "the mask has more axes than the gradient");
+  call.yield(result, x.dtype(), call.suggestedOrder(call.value(0)));
 }
 
 void addSmooth(OpTable& t) {

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from operator import getitem
 
 import torch
 from helpers import DEVICE
@@ -11,6 +12,9 @@ import torch_fuser
 from fuzzing.case import Call, Input, Ref, move
 from fuzzing.generator import EAGER_ERRORS
 from fuzzing.reference import NoReference, evaluate, same
+from torch_fuser._fx.regions import RUN_IN_PLACE
+from torch_fuser._fx.runner import make_runner
+from torch_fuser._options import Options
 
 use_device = torch_fuser._library.native.set_emulated_device
 _attempts = itertools.count()
@@ -22,6 +26,27 @@ def _run(op, text, case, reference):
     written, tensors = ([move(tensor, DEVICE) for tensor in group] for group in (written, tensors))
     results = op(text, written, tensors, scalars)
     return results, [t.new_empty(0).set_(t.untyped_storage()) for t in (*written, *tensors)]
+
+
+def _run_on_expiring_inputs(text, case, reference):
+    """As a compiled graph does, so that results may take the memory of the inputs."""
+
+    def own(tensor):
+        if tensor.storage_offset() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            return move(tensor, DEVICE)
+        layout = tensor.shape, tensor.stride()
+        return torch.empty_strided(*layout, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
+
+    written, tensors, scalars = ([reference.values[n].eager for n in g] for g in case.parameters())
+    graph = torch.fx.Graph()
+    inputs = [graph.placeholder(f"x{i}") for i in range(len(written) + len(tensors))]
+    operands = text, inputs[: len(written)], inputs[len(written) :], scalars
+    call = graph.call_function(RUN_IN_PLACE, operands)
+    graph.output([graph.call_function(getitem, (call, i)) for i in range(len(case.outputs))])
+    call.meta["val"] = [None] * len(case.outputs)
+    for node, tensor in zip(inputs, written + tensors):
+        node.meta["val"] = tensor
+    return make_runner(graph, None, Options()).run([own(t) for t in written + tensors])
 
 
 def _layout(tensor, with_strides):
@@ -65,6 +90,9 @@ def _check_call(case, text, sizes):
             return f"wrong result %{number}: {problem}"
     if not all(same(got, want).all() for got, want in zip(memory, eager_memory)):
         return "wrong contents of an input after the call"
+    again = _run_on_expiring_inputs(text, case, reference)
+    if not all(same(got, want).all() for got, want in zip(again, actual, strict=True)):
+        return "other results where they may overwrite the inputs"
     if torch_fuser.stats().fallbacks > before.fallbacks:
         return "it fell back"
     is_empty = any(
