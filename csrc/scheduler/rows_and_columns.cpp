@@ -115,9 +115,10 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   const double partials =
       2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.across);
   // Other blocks' batches may lie between a block's rows.
-  const double lost = batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
-  const double cost =
-      traffic.cost(device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
+  const double lost =
+      batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
+  const double cost = traffic.cost(
+      device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
   return {cost + (shape.parts > 1 ? launchCost(device) : 0),
           [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};
 }

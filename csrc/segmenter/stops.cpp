@@ -221,7 +221,8 @@ class StopFinder {
     for (const auto& [source, size] : formula.sources) sourceBytes += size;
     const std::vector<Tensor*>& readers = laterReaders(tensor);
     // A kernel that puts slices together again would compute the formula once for each.
-    const auto slices = std::ranges::count(readers, OpKind::Slice, [](const Tensor* reader) { return reader->op.kind; });
+    const auto slices = std::ranges::count(readers, OpKind::Slice,
+                                           [](const Tensor* reader) { return reader->op.kind; });
     if (slices > 2 && formula.instructions > kCheap) return true;
     return readers.size() > 1 && sourceBytes > 2 * bytes(tensor) + bytes(tensor) / 8;
   }

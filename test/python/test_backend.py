@@ -246,11 +246,10 @@ class TestMemoryReuse:
             assert torch.equal(held.view_as(x), x)
 
     def test_an_input_outlives_the_load_for_another_result(self, device):
-        def halves(x, weight):
-            y = x @ weight
-            return F.pad(y[:, 3:], (3, 0)), F.pad(y[:, :3], (0, 5))
+        def joined(x, weight):
+            return torch.cat([(x @ weight)[:, :3], (x @ weight.t())[:, 3:]], 1) @ weight
 
-        assert_like_eager(halves, [random(n, 8, device=device, grad=False) for n in (48, 8)])
+        assert_like_eager(joined, [random(rows, 8, device=device) for rows in (48, 8)])
 
     def test_borrowed_memory_survives(self, device):
         owner = torch.randn(8, 256, device=device)

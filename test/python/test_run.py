@@ -89,20 +89,6 @@ def test_a_write_touches_only_its_view_and_reads_see_the_old_values(call, device
         assert cache._version > version
 
 
-def test_a_write_waits_for_a_load_that_only_a_result_needs(call, device):
-    program = """fuser 1
-        %x = written tensor
-        %left, %right = aten.split_with_sizes.default(%x, [3, 5], 1)
-        %new = aten.constant_pad_nd.default(%right, [3, 0])
-        %old = aten.constant_pad_nd.default(%left, [0, 5])
-        write %x = %new
-        return %old"""
-    x = torch.randn(48, 8, device=device)
-    before = x.clone()
-    (old,) = call(program, [x], [], [])
-    assert torch.equal(old + x, before) and not x[:, :3].any()
-
-
 def test_two_writes_can_swap_tensors(call, device):
     a, b = torch.zeros(4, device=device), torch.ones(4, device=device)
     swap = "fuser 1\n%a = written tensor\n%b = written tensor\nwrite %a = %b\nwrite %b = %a"

@@ -167,7 +167,7 @@ class _Turner:
         if node.target not in RESHAPES:
             return True
         reshaped = self._rewriter.evaluate(node, aten.reshape.default)
-        return bool(torch._C._is_alias_of(reshaped, value(node.args[0])))
+        return reshaped.untyped_storage() is value(node.args[0]).untyped_storage()
 
     def _restore(self, node: Node) -> Node:
         """The same values with eager's strides. A view stays a view, of its restored base."""

@@ -48,16 +48,11 @@ class _Axis(NamedTuple):
         """For a pixel's last window and each before it, how to line the repeated windows up with
         the pixels, and each pixel's place there."""
         last = (torch.arange(self.pixels, device=device) + self.padding) % self.stride
-        return [
-            (
-                (
-                    back - self.padding,
-                    self.pixels + self.padding - back - self.windows * self.stride,
-                ),
-                torch.where(last + back < self.side, last + back, _NOWHERE),
-            )
-            for back in range(0, self.side, self.stride)
-        ]
+        spare, found = self.pixels - self.windows * self.stride, []
+        for back in range(0, self.side, self.stride):
+            margins = back - self.padding, spare + self.padding - back
+            found.append((margins, torch.where(last + back < self.side, last + back, _NOWHERE)))
+        return found
 
 
 def _pool(x: Tensor, axes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
@@ -102,7 +97,8 @@ def _axes(node: Node) -> list[tuple[int, ...]] | None:
 
     small = value(node)[0] if node.target is _FORWARD else value(node.args[0])
     sizes = value(argument(node, "self")).shape[-2:], small.shape[-2:]
-    axes = list(zip(*sizes, pair("kernel_size"), pair("stride"), pair("padding")))
+    settings = map(pair, ("kernel_size", "stride", "padding"))
+    axes: list[tuple[int, ...]] = list(zip(*sizes, *settings))
     is_constant = all(type(number) is int for axis in axes for number in axis)
     if not is_constant or pair("dilation") != [1, 1] or max(pair("kernel_size")) > _LONGEST_SIDE:
         return None

@@ -78,8 +78,9 @@ class Rewriter:
     def evaluate(self, node: Node, function: Any = None) -> Any:
         """The fake result of the node's op, or of another, on its operands as they are now."""
         args, kwargs = map_arg((node.args, node.kwargs), value)
+        function = function or node.target
         with self._fake_mode, enable_python_dispatcher(), torch.no_grad():
-            return (function or node.target)(*args, **kwargs)
+            return function(*args, **kwargs)
 
     def trace(
         self,
