@@ -251,14 +251,6 @@ class TestMemoryReuse:
 
         assert_like_eager(joined, [random(rows, 8, device=device) for rows in (48, 8)])
 
-    def test_an_input_outlives_the_kernel_that_finishes_a_sum(self, device):
-        def totals(x, row, weight):
-            doubled = (row @ weight) * 2
-            return doubled + x.sum(0, keepdim=True), doubled
-
-        inputs = [random(rows, 5, device=device, grad=False) for rows in (40000, 1, 5)]
-        assert_like_eager(totals, inputs)
-
     def test_borrowed_memory_survives(self, device):
         owner = torch.randn(8, 256, device=device)
         expected, weight = owner.clone(), random(8, 256, device=device)

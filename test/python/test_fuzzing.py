@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fuzzing import checker
-from fuzzing.case import Call
+from fuzzing.case import Call, Case, Input, Ref
 from fuzzing.generator import generate
 from fuzzing.layers import generate_layer
 from helpers import assert_fused, assert_same_layout
@@ -35,6 +35,18 @@ def test_random_programs_match_eager(generate, first):
 def test_rare_program(seed):
     with assert_fused():
         assert checker.find_failure(generate(seed)) is None
+
+
+def test_an_input_outlives_the_kernel_that_finishes_a_sum():
+    nodes = [
+        *(Input((rows, 5), torch.float32) for rows in (6432, 1)),
+        Call("add.Tensor", (Ref(1), Ref(1))),
+        Call("sum.dim_IntList", (Ref(0), [0], True)),
+        Call("add.Tensor", (Ref(2), Ref(3))),
+    ]
+    with assert_fused():
+        case = Case(dict(enumerate(nodes)), (4, 2), None, ({},), "H100", 1 << 16)
+        assert checker.find_failure(case) is None
 
 
 def test_a_seed_gives_one_case():
