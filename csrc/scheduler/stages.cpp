@@ -2,6 +2,8 @@
 //
 // The sum of a loss over all rows and columns can then stay beside the softmax of each row. And
 // batch norm over 7 x 7 images sums over the batch first, as columns, rather than over short runs.
+#include <algorithm>
+
 #include "scheduler/tools/partials.h"
 #include "scheduler/tools/reductions.h"
 
