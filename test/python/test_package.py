@@ -21,6 +21,12 @@ def test_example(name):
         runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+def test_an_op_may_be_the_first_thing_that_a_process_traces():
+    # glibc then fills freed memory, so that a dangling pointer shows.
+    checks = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert "launches=0" not in run_python(EXAMPLES / "custom_op.py", **checks)
+
+
 def test_explain_example(capsys):
     runpy.run_path(str(EXAMPLES / "explain.py"))
     assert "3 x aten.mm" in capsys.readouterr().out

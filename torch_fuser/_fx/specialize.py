@@ -87,6 +87,9 @@ class Specializations:
         for variant in self._variants.get(kind, ()):
             if variant.holds(extents):
                 return variant.compiled
+        # Without a GPU, the first thread to trace lends the process a stand-in for CUDA's device
+        # guard, which dies with that thread. So it must not be the one below.
+        torch._C._ensureCUDADeviceGuardSet()
         # A new thread has none of the dispatcher's state, which we are in the middle of.
         with _TRACING, ThreadPoolExecutor(1) as thread:
             variant = thread.submit(self._compile, args, kind in self._variants).result()

@@ -12,6 +12,7 @@ import torch_fuser
 from fuzzing.case import Call, Input, Ref, move
 from fuzzing.generator import EAGER_ERRORS
 from fuzzing.reference import NoReference, evaluate, same
+from torch_fuser._fx.nodes import is_dense
 from torch_fuser._fx.regions import RUN_IN_PLACE
 from torch_fuser._fx.runner import make_runner
 from torch_fuser._options import Options
@@ -32,7 +33,7 @@ def _run_on_expiring_inputs(text, case, reference):
     """As a compiled graph does, so that results may take the memory of the inputs."""
 
     def own(tensor):
-        if tensor.storage_offset() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        if tensor.storage_offset() or not is_dense(tensor):
             return move(tensor, DEVICE)
         layout = tensor.shape, tensor.stride()
         return torch.empty_strided(*layout, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
