@@ -33,6 +33,23 @@ std::string reducerName(const Tensor& tensor) {
   return std::string(kNames.at(static_cast<size_t>(tensor.op.reducer)));
 }
 
+// Whether the value may become an integer minimum or maximum, or 16-bit arithmetic, which ptxas can
+// get wrong. See `sealed` in device/intrinsics.cuh.
+bool needsSeal(const Tensor& tensor) {
+  if (isFloating(tensor.dtype()) || tensor.dtype() == DType::Bool) return false;
+  const bool isNarrow = byteSize(tensor.type) < 4;
+  if (tensor.op.kind == OpKind::Cast) {
+    const Tensor& source = *tensor.operands[0];
+    return isNarrow && !isFloating(source.dtype()) && source.op.kind != OpKind::Constant;
+  }
+  if (tensor.op.kind != OpKind::Math) return false;
+  if (isNarrow) return true;
+  if (tensor.op.math != Math::Where)
+    return contains(std::array{Math::Maximum, Math::Minimum, Math::Abs}, tensor.op.math);
+  const Tensor& condition = *tensor.operands[0];
+  return condition.op.kind != OpKind::Math || !isFloating(condition.operands[0]->dtype());
+}
+
 template <class Float>
 std::string floatLiteral(Float value, const std::string& type) {
   if (std::isnan(value)) return "nan<" + type + ">()";
@@ -281,7 +298,7 @@ class Printer {
   void assign(const Statement& s) {
     const Place& target = s.target;
     const Tensor& tensor = *target.tensor;
-    const std::string right = value(s);
+    const std::string right = needsSeal(tensor) ? str("sealed(", value(s), ")") : value(s);
     std::string text;
     if (tensor.memory != Memory::Local) {
       text = str("store(", address(target), ", ", right, ");");

@@ -5,6 +5,7 @@ import torch
 from fuzzing import checker
 from fuzzing.case import Call, Case, Input, Ref
 from fuzzing.generator import generate
+from fuzzing.integers import generate_integers
 from fuzzing.layers import generate_layer
 from helpers import assert_fused, assert_same_layout
 
@@ -15,6 +16,7 @@ from helpers import assert_fused, assert_same_layout
         *((generate, first) for first in range(0, 200, 25)),
         (generate_layer, 0),
         (generate_layer, 25),
+        (generate_integers, 0),
     ],
 )
 def test_random_programs_match_eager(generate, first):

@@ -146,6 +146,11 @@ inline uint32_t packBFloat16s(float low, float high) {
 
 inline void makeOpaque(uint32_t&) {}
 
+template <class T>
+T sealed(T x) {
+  return x;
+}
+
 // ---- Memory
 
 template <class T>

@@ -67,6 +67,21 @@ FUSER_DEVICE uint32_t packBFloat16s(float low, float high) {
 // Makes the compiler forget what it knows of the word.
 FUSER_DEVICE void makeOpaque(uint32_t& word) { asm volatile("" : "+r"(word)); }
 
+// The host could write to it, so no compiler may assume its value.
+template <class T>
+__constant__ T unknownZero = 0;
+
+// The same integer, with its origin hidden from ptxas too, at the cost of one instruction. ptxas
+// (12.8 to 13.3 at least) has two faults that this keeps it from:
+// - For sm_90 and sm_100 it merges max(max(a, -b), c) into one instruction, without the sign.
+// - A 16-bit negation or absolute value that is then widened does not wrap at the least value.
+template <class T>
+FUSER_DEVICE T sealed(T x) {
+  uint32_t low = static_cast<uint32_t>(x);
+  asm("or.b32 %0, %0, %1;" : "+r"(low) : "r"(unknownZero<uint32_t>));
+  return static_cast<T>((x & ~0xffffffffll) | low);
+}
+
 // ---- Memory
 
 template <class T>

@@ -12,7 +12,7 @@ struct Sum {
   }
   template <class T>
   static FUSER_DEVICE void add(T& state, Given<T> other) {
-    state = static_cast<T>(state + other);
+    state = ::add(state, other);
   }
 };
 
@@ -23,7 +23,7 @@ struct Prod {
   }
   template <class T>
   static FUSER_DEVICE void add(T& state, Given<T> other) {
-    state = static_cast<T>(state * other);
+    state = mul(state, other);
   }
 };
 
@@ -36,11 +36,8 @@ struct Extreme {
   }
   template <class T>
   static FUSER_DEVICE void add(T& state, Given<T> other) {
-    if constexpr (kSame<T, float>) {
-      state = Greatest ? maxNan(state, other) : minNan(state, other);
-    } else if ((Greatest ? other > state : other < state) || other != other) {
-      state = other;
-    }
+    state = Greatest ? maximum(state, other) : minimum(state, other);
+    if constexpr (!kIsFloat<T> && !kSame<T, bool>) state = sealed(state);
   }
 };
 using Max = Extreme<true>;

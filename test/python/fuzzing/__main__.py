@@ -13,12 +13,18 @@ from tqdm import tqdm
 import torch_fuser
 from fuzzing.checker import find_failure, shrink
 from fuzzing.generator import generate
+from fuzzing.integers import generate_integers
 from fuzzing.layers import generate_layer
 
 parser = argparse.ArgumentParser(prog="python -m fuzzing", description=__doc__)
 parser.add_argument("first", type=int)
 parser.add_argument("end", type=int)
-parser.add_argument("--layers", action="store_true", help="draw programs shaped like layers")
+kind = parser.add_mutually_exclusive_group()
+for flag, draw, what in [
+    ("--layers", generate_layer, "programs shaped like layers"),
+    ("--integers", generate_integers, "integer arithmetic on extreme values"),
+]:
+    kind.add_argument(flag, dest="draw", action="store_const", const=draw, help=f"draw {what}")
 parser.add_argument("--elements", type=int, default=1 << 14, help="the size of the largest input")
 parser.add_argument(
     "--scripts", type=Path, default=Path("fuzz_failures"), help="the folder for them"
@@ -40,7 +46,7 @@ for seed in seeds:
     seeds.set_postfix_str(f"seed {seed}", refresh=False)
     faulthandler.dump_traceback_later(flags.timeout, exit=True)
     start = time.process_time()
-    case, ran = (generate_layer if flags.layers else generate)(seed, flags.elements), ran + 1
+    case, ran = (flags.draw or generate)(seed, flags.elements), ran + 1
     failure = find_failure(case)
     faulthandler.cancel_dump_traceback_later()
     if (seconds := time.process_time() - start) > 5:

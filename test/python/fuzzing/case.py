@@ -25,6 +25,11 @@ def make_tensor(sizes, strides, offset, dtype, special, seed):
         places = torch.randint(span, (1 + span // 200,), generator=generator)
         kinds = torch.randint(4, places.shape, generator=generator)
         values[places] = torch.tensor([math.nan, math.inf, -math.inf, -0.0])[kinds]
+    elif special and dtype != torch.bool:
+        limits = torch.iinfo(dtype)
+        ends = torch.tensor([limits.min, limits.min + 1, limits.max // 2 + 1, limits.max])
+        places = torch.randint(span, (1 + span // 8,), generator=generator)
+        values[places] = ends[places % 4]
     return (values > 0 if dtype == torch.bool else values.to(dtype)).as_strided(
         sizes, strides, offset
     )
