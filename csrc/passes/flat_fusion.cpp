@@ -169,12 +169,27 @@ bool FlatFusion::isPlain(const Access& access) const {
          (access.isStore || (value.operands.empty() && value.op.condition == 1));
 }
 
-void FlatFusion::prune() {
+std::vector<bool> FlatFusion::neededBy(std::span<const FlatStore> some) const {
   std::vector<bool> needed(values.size());
-  for (const FlatStore& store : stores) needed[store.value] = true;
+  for (const FlatStore& store : some) needed[store.value] = true;
   for (int i = count(values) - 1; i >= 0; --i) {
     for (const int operand : values[i].operands) needed[operand] = needed[operand] || needed[i];
   }
+  return needed;
+}
+
+std::vector<bool> FlatFusion::computedFrom(const std::function<bool(int value)>& isSource) const {
+  std::vector<bool> computed(values.size());
+  for (int i = 0; i < count(values); ++i) {
+    computed[i] = isSource(i) || std::ranges::any_of(values[i].operands, [&](int operand) -> bool {
+                    return computed[operand];
+                  });
+  }
+  return computed;
+}
+
+void FlatFusion::prune() {
+  const std::vector<bool> needed = neededBy(stores);
   std::vector<int> renumbered(values.size());
   std::vector<FlatValue> kept;
   for (int i = 0; i < count(values); ++i) {

@@ -13,6 +13,8 @@
 
 #include <bit>
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -73,6 +75,10 @@ struct FlatFusion {
   std::vector<Access> accesses() const;
   // Whether it moves an element for each point of the axes, with no mask, gather or broadcast.
   bool isPlain(const Access& access) const;
+  // For each value, whether one of the stores needs it.
+  std::vector<bool> neededBy(std::span<const FlatStore> some) const;
+  // For each value, whether it passes the test or is computed from one that does.
+  std::vector<bool> computedFrom(const std::function<bool(int value)>& isSource) const;
   // Drops the values that no store needs.
   void prune();
 };

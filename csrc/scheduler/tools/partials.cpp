@@ -11,7 +11,7 @@ bool reducesOver(const FlatValue& value, AxisSet axes) {
 }
 
 // A new temporary for `copies` of the value, one after the other.
-Layout addPartialsBuffer(const FlatFusion& flat, const FlatValue& value, int64_t copies) {
+Layout addScratchBuffer(const FlatFusion& flat, const FlatValue& value, int64_t copies) {
   Shape sizes(flat.axes.size(), 1);
   for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
   Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
@@ -70,7 +70,7 @@ TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts) 
   return divide(flat, later, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
     const FlatValue& value = flat.values[index];
     if (!reducesOver(value, axes)) return std::nullopt;
-    const Layout layout = addPartialsBuffer(flat, value, parts);
+    const Layout layout = addScratchBuffer(flat, value, parts);
     const Expr share = flat.volume(value.axes);
     first.stores.push_back({index, layout, share});
     return FlatValue{
@@ -86,7 +86,7 @@ TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes) {
     FlatValue& value = first.values[index];
     if ((value.reduced & axes) != axes || value.reduced == axes) return std::nullopt;
     value.axes |= std::exchange(value.reduced, axes) & ~axes;
-    const Layout layout = addPartialsBuffer(flat, value, 1);
+    const Layout layout = addScratchBuffer(flat, value, 1);
     first.stores.push_back({index, layout});
     return FlatValue{.op = {.kind = OpKind::Read, .expr = addressOf(layout, flat.axes)},
                      .type = value.type,
@@ -99,7 +99,7 @@ TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads) {
   TwoKernels kernels{{flat.source, flat.axes, flat.values}, flat};
   for (const int index : loads) {
     FlatValue& load = kernels.second.values[index];
-    const Layout layout = addPartialsBuffer(flat, load, 1);
+    const Layout layout = addScratchBuffer(flat, load, 1);
     kernels.first.stores.push_back({index, layout});
     load.op.expr = addressOf(layout, flat.axes);
     load.buffer = layout.buffer;

@@ -25,16 +25,17 @@ AxisSet axesSpreadBack(const FlatFusion& flat) {
   return spread;
 }
 
+std::vector<bool> afterReducing(const FlatFusion& flat, AxisSet axes) {
+  return flat.computedFrom([&](int i) { return (flat.values[i].reduced & axes) != 0; });
+}
+
 // Whether some reduction takes in the result of one over any of these axes.
 bool reducesAfter(const FlatFusion& flat, AxisSet axes) {
-  std::vector<bool> follows;
-  for (const FlatValue& value : flat.values) {
-    const bool reads =
-        std::ranges::any_of(value.operands, [&](int i) -> bool { return follows[i]; });
-    if (reads && value.reduced != 0) return true;
-    follows.push_back(reads || (value.reduced & axes) != 0);
-  }
-  return false;
+  const std::vector<bool> follows = afterReducing(flat, axes);
+  return std::ranges::any_of(flat.values, [&](const FlatValue& value) {
+    return value.reduced != 0 &&
+           std::ranges::any_of(value.operands, [&](int i) { return follows[i]; });
+  });
 }
 
 void assignRoles(const FlatFusion& flat, Reductions& reductions) {
@@ -84,14 +85,10 @@ int storePass(const FlatFusion& flat, const std::vector<int>& pass, const FlatSt
 
 // Whether it has an element for each step of a pass. A column sum is computed once, however wide.
 std::vector<bool> sweptValues(const FlatFusion& flat, const Reductions& reductions) {
-  std::vector<bool> summed(flat.values.size());
+  const std::vector<bool> summed = afterReducing(flat, reductions.across);
   std::vector<bool> swept(flat.values.size());
-  for (int i = 0; i < count(flat.values); ++i) {
-    const FlatValue& value = flat.values[i];
-    summed[i] = (value.reduced & reductions.across) != 0 ||
-                std::ranges::any_of(value.operands, [&](int operand) { return summed[operand]; });
-    swept[i] = (value.axes & reductions.main) != 0 && !summed[i];
-  }
+  for (int i = 0; i < count(flat.values); ++i)
+    swept[i] = (flat.values[i].axes & reductions.main) != 0 && !summed[i];
   return swept;
 }
 
