@@ -3,9 +3,12 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "runtime/system.h"
@@ -148,6 +151,22 @@ int numberBefore(const std::string& log, std::string_view words) {
   return greatest;
 }
 
+// For the length of its first compile, NVRTC installs signal handlers that end the process, and
+// then it puts the old ones back without their flags. It leaves an ignored SIGINT alone. So the
+// first compile is one that fails at once, with SIGINT ignored.
+void getPastSignalHandlers(const Nvrtc& api) {
+  constexpr std::array kSignals = {SIGINT, SIGTERM, SIGXFSZ};
+  std::array<struct sigaction, kSignals.size()> actions{};
+  Nvrtc::Program program = nullptr;
+  if (api.createProgram(&program, "#error", "first", 0, nullptr, nullptr) != 0) return;
+  for (int i = 0; i < count(kSignals); ++i) sigaction(kSignals[i], nullptr, &actions[i]);
+  std::signal(SIGINT, SIG_IGN);
+  const std::vector<std::string> words = options(api.architectures.back());
+  api.compileProgram(program, count(words), cStrings(words).data());
+  for (int i = 0; i < count(kSignals); ++i) sigaction(kSignals[i], &actions[i], nullptr);
+  api.destroyProgram(&program);
+}
+
 }  // namespace
 
 NvrtcInfo nvrtcInfo() { return nvrtc().info; }
@@ -157,9 +176,8 @@ std::string nvrtcOptions(int architecture) { return join(options(architecture), 
 Cubin compileCubin(const std::string& name, const std::string& source, int architecture) {
   const Nvrtc& api = nvrtc();
   const std::vector<std::string> words = options(architecture);
-  std::vector<const char*> pointers;
-  pointers.reserve(words.size());
-  for (const std::string& word : words) pointers.push_back(word.c_str());
+  static std::once_flag first;
+  std::call_once(first, getPastSignalHandlers, api);
 
   std::string log;
   const auto check = [&](int result) {
@@ -170,7 +188,7 @@ Cubin compileCubin(const std::string& name, const std::string& source, int archi
   check(api.createProgram(&program, source.c_str(), name.c_str(), 0, nullptr, nullptr));
   const std::unique_ptr<Nvrtc::Program, int (*)(Nvrtc::Program*)> owner(&program,
                                                                         api.destroyProgram);
-  const int result = api.compileProgram(program, count(pointers), pointers.data());
+  const int result = api.compileProgram(program, count(words), cStrings(words).data());
 
   size_t size = 0;
   check(api.getProgramLogSize(program, &size));

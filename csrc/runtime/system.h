@@ -60,6 +60,9 @@ void bindSymbol(void* library, const char* name, Function*& function) {
 // Where the shell would find the program.
 std::optional<std::filesystem::path> findProgram(const std::string& name);
 
+// Pointers into the words, and then a null one.
+std::vector<char*> cStrings(const std::vector<std::string>& words);
+
 // Runs a program, with no shell, and writes all it prints to `log`. Returns whether it succeeded.
 bool runProgram(const std::vector<std::string>& command, const std::filesystem::path& log);
 

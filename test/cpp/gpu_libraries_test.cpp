@@ -4,6 +4,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <atomic>
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <thread>
@@ -123,6 +125,25 @@ TEST_F(GpuLibraries, AMissingOrOldOrFailingNvrtcSaysSo) {
               AllOf(HasSubstr("Looked for:\n  libfailing_nvrtc.so"), HasSubstr("pip install"),
                     HasSubstr("cannot compile for sm_100, only for 90"),
                     HasSubstr("could not compile k: NVRTC_ERROR_OUT_OF_MEMORY")));
+}
+
+void compileUnderCtrlC() {
+  static std::atomic<int> received{0};
+  struct sigaction action{};
+  action.sa_handler = [](int) { ++received; };
+  sigaction(SIGINT, &action, nullptr);
+  std::thread([] {
+    while (kill(getpid(), SIGINT) == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }).detach();
+  compileCubin("k", "__global__ void k() {}", 90);
+  struct sigaction after{};
+  sigaction(SIGINT, nullptr, &after);
+  const bool kept = after.sa_handler == action.sa_handler && (after.sa_flags & SA_RESTART) == 0;
+  std::_Exit(received > 0 && kept ? 0 : 1);
+}
+
+TEST_F(GpuLibraries, CtrlCInTheFirstCompileEndsNothingAndTheHandlerKeepsItsFlags) {
+  EXPECT_EXIT(compileUnderCtrlC(), ExitedWithCode(0), "");
 }
 
 TEST_F(GpuLibraries, SpillsAreReported) {
