@@ -21,7 +21,7 @@ from torch_fuser._fx.rewrite import Rewriter, narrow, widen
 _FORWARD = aten.max_pool2d_with_indices.default
 _BACKWARD = aten.max_pool2d_with_indices_backward.default
 _LONGEST_SIDE = 3
-_NOWHERE = 100  # a place that no window has
+_NOWHERE = 100  # added to a place past the end of a row, it gives one that no window has
 
 
 class _Axis(NamedTuple):
@@ -51,7 +51,8 @@ class _Axis(NamedTuple):
         spare, found = self.pixels - self.windows * self.stride, []
         for back in range(0, self.side, self.stride):
             margins = back - self.padding, spare + self.padding - back
-            found.append((margins, torch.where(last + back < self.side, last + back, _NOWHERE)))
+            place = last + back
+            found.append((margins, place + place // self.side * _NOWHERE))
         return found
 
 
