@@ -50,6 +50,7 @@ constexpr MathInfo kTable[] = {
     {Math::Round, "rint", 1, 2},
     {Math::CopySign, "copysign", 2, 1},
     {Math::NextAfter, "nextafter", 2, 15},
+    {Math::SharedDiv, "divideByShared", 2, 6},
     {Math::FastExp, "fastExp", 1, 3},
     {Math::FastExp2, "fastExp2", 1, 2},
     {Math::FastDiv, "fastDivide", 2, 4},

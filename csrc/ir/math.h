@@ -50,8 +50,9 @@ enum class Math : uint8_t {
   Round,  // ties go to even
   CopySign,
   NextAfter,
-  FastExp,   // a few units off in the last place: for 16-bit results, and arguments below zero
-  FastExp2,  // this and the next four are for 16-bit results only
+  SharedDiv,  // Div in float32, cheaper where a thread uses one divisor many times
+  FastExp,    // a few units off in the last place: for 16-bit results, and arguments below zero
+  FastExp2,   // this and the next four are for 16-bit results only
   FastDiv,
   FastReciprocal,  // of a value in [1, infinity]
   FastSqrt,

@@ -202,6 +202,19 @@ void FlatFusion::prune() {
   for (FlatStore& store : stores) store.value = renumbered[store.value];
 }
 
+void shareDivisors(FlatFusion& flat) {
+  if (flat.axes.empty()) return;
+  const AxisSet innermost = only(count(flat.axes) - 1);
+  for (FlatValue& value : flat.values) {
+    if (value.op.kind != OpKind::Math || value.op.math != Math::Div) continue;
+    const FlatValue& divisor = flat.values[value.operands[1]];
+    if (computeType(value.type.dtype) == DType::Float && divisor.op.kind != OpKind::Constant &&
+        (value.axes & ~divisor.axes & innermost) != 0) {
+      value.op.math = Math::SharedDiv;
+    }
+  }
+}
+
 void arrangeAxes(FlatFusion& flat) {
   const std::vector<int> order = memoryOrder(flat);
   Indices axes;

@@ -96,6 +96,9 @@ void mergeBranches(FlatFusion& flat);
 // apart, so that a contiguous [2, 3, 4] is one axis of 24.
 void arrangeAxes(FlatFusion& flat);
 
+// Marks the divisions whose divisor is the same all along the innermost axis, as a row's norm is.
+void shareDivisors(FlatFusion& flat);
+
 // A table that is too large for the cache to keep, such as an attention bias that every batch adds,
 // is taken a tile at a time. The tiles become the outermost axis, so its readers run together.
 void tileForReuse(FlatFusion& flat, int64_t cacheBytes);

@@ -333,6 +333,7 @@ FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Where
       "one kernel would have too many ops or tensors");
   if (optimizationEnabled("merge_branches")) mergeBranches(flat);
   arrangeAxes(flat);
+  if (optimizationEnabled("share_divisors")) shareDivisors(flat);
   return flat;
 }
 

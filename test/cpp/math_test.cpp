@@ -3,7 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "kernel_runner.h"
 #include "support/containers.h"
@@ -14,7 +17,7 @@ namespace {
 
 bool takes(const std::string& type, Math math) {
   const bool isFloat = type == "float" || type == "double";
-  if (math >= Math::FastExp && math <= Math::FastTanh) return type == "float";
+  if (math >= Math::SharedDiv && math <= Math::FastTanh) return type == "float";
   if (math >= Math::Exp && math <= Math::NextAfter) return isFloat;
   if (math >= Math::And && math <= Math::ShiftRight) return !isFloat;
   return math != Math::Uniform;
@@ -51,6 +54,44 @@ TEST(Math, NoOperandTrapsOrLoopsForever) {
   Arguments().in(inputs).out(numbers).run(everyFunction(count(inputs)), count(inputs));
   // Each thread counts the results that are not NaN, which include those of all the integers.
   for (const int found : numbers) EXPECT_GT(found, 100);
+}
+
+TEST(Math, ASharedDivisorGivesTheCorrectlyRoundedQuotient) {
+  using Limits = std::numeric_limits<float>;
+  std::vector<float> numbers = {0,
+                                1,
+                                3,
+                                0x1.fffffep0,
+                                0x1p126,
+                                Limits::max(),
+                                Limits::min(),
+                                Limits::denorm_min(),
+                                Limits::infinity(),
+                                Limits::quiet_NaN()};
+  for (const float number : std::vector(numbers)) numbers.push_back(-number);
+  for (uint32_t bits = 1; numbers.size() < 512;) {
+    bits = bits * 1664525 + 1013904223;
+    numbers.push_back(std::bit_cast<float>(bits));
+  }
+  std::vector<float> quotients(numbers.size() * numbers.size());
+  const KernelSource kernel = {.name = "k",
+                               .code = R"(
+    FUSER_KERNEL(512, 1) k(const float* in, float* out) {
+      store(out + blockIdx.x * 512 + threadIdx.x,
+            divideByShared(load(in + blockIdx.x), load(in + threadIdx.x)));
+    })",
+                               .threadsX = 512};
+  Arguments().in(numbers).out(quotients).run(kernel, 512);
+  for (int i = 0; i < count(quotients); ++i) {
+    const float a = numbers[i / 512];
+    const float b = numbers[i % 512];
+    const float wanted = a / b;
+    ASSERT_EQ(std::isnan(quotients[i]), std::isnan(wanted)) << a << " / " << b;
+    if (std::isnan(wanted)) continue;
+    const int64_t gap =
+        int64_t{std::bit_cast<uint32_t>(quotients[i])} - std::bit_cast<uint32_t>(wanted);
+    ASSERT_LE(std::abs(gap), a != 0 && std::abs(wanted) < 0x1p-100F ? 2 : 0) << a << " / " << b;
+  }
 }
 
 TEST(Math, EveryFunctionCompilesForAGpu) {

@@ -66,6 +66,20 @@ FUSER_DEVICE T divide(T a, T b) {
   }
 }
 
+// The compiler finds the reciprocal once for each b. One correction by the exact remainder then
+// gives the correctly rounded quotient (Markstein), without the branch that a division has. Below
+// 2^-100 it may be two units off, and the greatest float may come out as infinity.
+FUSER_DEVICE float divideByShared(float a, float b) {
+  // A power of two that takes b to [1/2, 1), or as near as it can.
+  const uint32_t bits = bitCast<uint32_t>(b), exponent = bits & 0x7f800000u;
+  const uint32_t power = exponent < 252u << 23 ? (253u << 23) - exponent : 1u << 23;
+  const float scale = bitCast<float>((bits & 0x80000000u) | power);
+  const float dividend = a * scale, divisor = b * scale, reciprocal = 1 / divisor;
+  const float estimate = dividend * reciprocal;
+  const float quotient = fmaf(fmaf(divisor, estimate, -dividend), -reciprocal, estimate);
+  return quotient == quotient ? quotient : estimate;  // which is right where something is infinite
+}
+
 template <class T>
 FUSER_DEVICE T truncRemainder(T a, T b) {
   if constexpr (kIsFloat<T>) {
