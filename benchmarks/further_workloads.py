@@ -151,6 +151,32 @@ def transposed_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(x.permute(0, 2, 3, 1), weight.shape, weight, bias)
 
 
+def softmax_by_hand(x: Tensor) -> Tensor:
+    future = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
+    scores = x.float().masked_fill(future, -torch.inf)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (weights / weights.sum(-1, keepdim=True)).to(x.dtype)
+
+
+def short_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    taps = len(weight)
+    padded = F.pad(x, (0, 0, taps - 1, 0))
+    terms = [padded[:, tap : tap + x.shape[1]] * weight[tap] for tap in range(taps)]
+    return F.silu(sum(terms[1:], terms[0]))
+
+
+def distances(a: Tensor, b: Tensor) -> Tensor:
+    return ((a[:, :, None] - b[:, None]).square().sum(-1) + 1e-6).sqrt()
+
+
+def unit_vectors(x: Tensor) -> Tensor:
+    return F.normalize(x, dim=-1)
+
+
+def gray(x: Tensor, weight: Tensor) -> Tensor:
+    return (x * weight).sum(-1)
+
+
 def _input(*shape: int, dtype: torch.dtype = BF16, **settings: Any) -> Input:
     """At test size the first axis is cut down, unless it is a table's."""
     small = (
@@ -234,4 +260,12 @@ FURTHER_WORKLOADS: list[Workload] = [
     *_affine("batch_norm_14", _BATCH_NORM, _input(256, 1024, 14, 14), 1024),
     *_affine("layer_norm_150", reference.layer_norm, _input(262144, 150), 150),
     *_both("upsample_add", upsample_add, _input(16, 256, 48, 48), _input(16, 256, 96, 96)),
+    *_both("softmax_by_hand", softmax_by_hand, _input(64, 1024, 1024)),
+    *_both(
+        "short_convolution", short_convolution, _input(8, 4096, 2048), Input((4, 2048), (4, 2048))
+    ),
+    *_both("distances_3", distances, *[_input(16, 2048, 3, dtype=F32)] * 2),
+    *_both("unit_vectors_3", unit_vectors, _input(10_000_000, 3, dtype=F32)),
+    *_forward("gray", gray, _input(400, 224, 224, 3), _input(3)),
+    *_both("softmax_2", reference.softmax, _input(30_000_000, 2)),
 ]

@@ -68,6 +68,18 @@ std::vector<int> memoryOrder(const FlatFusion& flat) {
   return order;
 }
 
+// Threads along an axis of a few coordinates that only small tensors have, as in the backward of
+// pairwise distances, would all load the same element of the large ones.
+bool isPoorInnermost(const FlatFusion& flat, int axis) {
+  constexpr int64_t kFewCoordinates = 4;
+  if (flat.extent(axis).range().high > kFewCoordinates) return false;
+  int64_t with = 0;
+  int64_t without = 0;
+  for (const Access& access : flat.accesses())
+    ((access.axes & only(axis)) != 0 ? with : without) += access.bytes;
+  return with < without / 8;
+}
+
 bool canJoin(const FlatFusion& flat, int outer, int inner) {
   const AxisSet pair = only(outer) | only(inner);
   const auto whole = [&](AxisSet set) { return (set & pair) == 0 || (set & pair) == pair; };
@@ -101,7 +113,11 @@ std::vector<int> members(AxisSet set) {
 bool inSameRows(const Expr& first, const Expr& second, const Expr& innermostAxis) {
   if (!dependsOn(first, innermostAxis) || !dependsOn(second, innermostAxis)) return first == second;
   const Expr gap = substitute(first - second, {innermostAxis}, {0});
-  return gap.isConstant() &&
+  // x[::2] and x[1::2] have no element in common.
+  const Expr step =
+      substitute(first, {innermostAxis}, {1}) - substitute(first, {innermostAxis}, {0});
+  const int64_t stride = step.isConstant() ? std::max<int64_t>(std::abs(step.constant()), 1) : 1;
+  return gap.isConstant() && gap.constant() % stride == 0 &&
          std::abs(gap.constant()) <= innermostAxis.limit().value_or(1).range().low - 1;
 }
 
@@ -216,7 +232,9 @@ void shareDivisors(FlatFusion& flat) {
 }
 
 void arrangeAxes(FlatFusion& flat) {
-  const std::vector<int> order = memoryOrder(flat);
+  std::vector<int> order = memoryOrder(flat);
+  if (order.size() > 1 && isPoorInnermost(flat, order.back()))
+    std::swap(order.back(), order[order.size() - 2]);
   Indices axes;
   Indices values(flat.axes.size(), 0);
   std::vector<int> to(flat.axes.size());

@@ -94,7 +94,7 @@ void mergeReductions(Fusion& fusion, const Device& device) {
   for (Tensor* sum : fusion.sorted()) {
     if (sum->op.kind != OpKind::Reduce || sum->op.reducer != Reducer::Sum) continue;
     const std::vector<int> axes = reducedAxes(*sum);
-    const auto [size, run] = reducedExtents(*sum, orders[sum->number]);
+    const auto [size, run, span] = reducedExtents(*sum, orders[sum->number]);
     // Two passes cost less arithmetic, while one block holds the elements. It holds a long row, but
     // only short columns, since it must take many side by side.
     const bool alongRows = run == size || fusion.sizes.isLess(kShortRun, run);

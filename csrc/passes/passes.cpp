@@ -23,8 +23,10 @@ ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& o
   ReducedExtents extents;
   for (const int axis : order) {
     const Id& id = *reduction.logical[axis];
-    if (id.isReduction()) extents = {extents.size * id.extent, extents.run * id.extent};
-    if (id.kind == IdKind::Iteration) extents.run = 1;
+    if (id.isReduction())
+      extents = {extents.size * id.extent, extents.run * id.extent, extents.span * id.extent};
+    if (id.kind == IdKind::Iteration && extents.size != 1)
+      extents = {extents.size, 1, extents.span * id.extent};
   }
   return extents;
 }

@@ -31,8 +31,8 @@ void mergeReductions(Fusion& fusion, const Device& device);
 // gated unit's bias is summed by the kernel that makes the two halves.
 void reduceParts(Fusion& fusion);
 
-// Spells out a sum or a maximum over a small window, such as a pooling's 2 x 2, as math on slices.
-// A thread then takes a whole vector of windows.
+// Spells out a reduction over a small window, such as a pooling's 2 x 2 or a point's coordinates,
+// as math on slices. A thread then takes a whole vector of windows.
 void unrollWindows(Fusion& fusion);
 
 // ---- What the passes and the segmenter ask about tensors
@@ -43,6 +43,7 @@ std::vector<int> reducedAxes(const Tensor& tensor);
 struct ReducedExtents {
   Expr size = 1;
   Expr run = 1;
+  Expr span = 1;  // the elements of the outermost reduced axis and of all axes inside it
 };
 ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& order);
 

@@ -1,3 +1,6 @@
+#include <map>
+#include <ranges>
+
 #include "ir/ops.h"
 #include "passes/passes.h"
 #include "support/containers.h"
@@ -7,6 +10,10 @@ namespace {
 
 constexpr int64_t kLargestWindow = 16;
 constexpr int64_t kLongestRun = 4;
+const std::map<Reducer, Math> kCombines = {{Reducer::Sum, Math::Add},
+                                           {Reducer::Prod, Math::Mul},
+                                           {Reducer::Max, Math::Maximum},
+                                           {Reducer::Min, Math::Minimum}};
 
 Tensor* unroll(const Tensor& reduction) {
   std::vector<Tensor*> terms = {reduction.operands[0]};
@@ -16,29 +23,50 @@ Tensor* unroll(const Tensor& reduction) {
         terms.push_back(slice(term, axis, i, 1));
     }
   }
-  const bool sums = reduction.op.reducer == Reducer::Sum;
+  const Math combine = kCombines.at(reduction.op.reducer);
+  Tensor* result = terms[0];
   // Starting from 0 turns -0 into 0.
-  Tensor* result = sums ? constant(reduction.fusion, 0.0, reduction.dtype()) : terms[0];
-  for (Tensor* term : terms) result = math(sums ? Math::Add : Math::Maximum, {result, term});
+  if (combine == Math::Add)
+    result = math(combine, {constant(reduction.fusion, 0.0, reduction.dtype()), result});
+  for (Tensor* term : terms | std::views::drop(1)) result = math(combine, {result, term});
   return result;
+}
+
+int64_t realAxes(const Tensor& tensor) {
+  return tensor.rank() - std::ranges::count(tensor.shape(), 1);
+}
+
+// For each tensor, by its number, the most axes of any that is computed from it.
+std::vector<int64_t> mostAxesAfter(const std::vector<Tensor*>& sorted, size_t numbers) {
+  std::vector<int64_t> most(numbers);
+  for (const Tensor* tensor : sorted | std::views::reverse) {
+    const int64_t own = std::max(most[tensor->number], realAxes(*tensor));
+    for (const Tensor* operand : tensor->operands)
+      most[operand->number] = std::max(most[operand->number], own);
+  }
+  return most;
+}
+
+bool isWithin(const Expr& extent, int64_t most) {
+  return extent.isConstant() && extent.constant() > 1 && extent.constant() <= most;
 }
 
 }  // namespace
 
 void unrollWindows(Fusion& fusion) {
   const std::vector<std::vector<int>> orders = naturalOrders(fusion);
+  const std::vector<Tensor*> sorted = fusion.sorted();
+  const std::vector<int64_t> axesAfter = mostAxesAfter(sorted, orders.size());
   std::unordered_map<const Tensor*, Tensor*> replacements;
-  for (const Tensor* tensor : fusion.sorted()) {
-    const Reducer reducer = tensor->op.reducer;
-    if (tensor->op.kind != OpKind::Reduce || !isFloating(tensor->dtype()) ||
-        (reducer != Reducer::Sum && reducer != Reducer::Max)) {
-      continue;
-    }
-    const auto [size, run] = reducedExtents(*tensor, orders[tensor->number]);
-    if (!size.isConstant() || size.constant() > kLargestWindow || run == size || run == 1 ||
-        run.constant() > kLongestRun) {
-      continue;
-    }
+  for (const Tensor* tensor : sorted) {
+    if (tensor->op.kind != OpKind::Reduce || !kCombines.contains(tensor->op.reducer)) continue;
+    const auto [size, run, span] = reducedExtents(*tensor, orders[tensor->number]);
+    const bool isWindow =
+        run != size && isWithin(size, kLargestWindow) && isWithin(run, kLongestRun);
+    const bool isShort = isWithin(size, kLongestRun) && isWithin(span, kLargestWindow);
+    // Each element of a normalization would repeat the work.
+    const bool spreadsBack = axesAfter[tensor->number] >= realAxes(*tensor->operands[0]);
+    if (!isWindow && (!isShort || (spreadsBack && size != 2))) continue;
     fusion.statement = tensor->statement;
     replacements[tensor] = unroll(*tensor);
   }

@@ -11,6 +11,8 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kBlockThreads = 128;  // that short rows are gathered into
+constexpr int64_t kLightThreads = 512;  // or up to this many, until a block moves:
+constexpr int64_t kLeastBlockBytes = 3000;
 constexpr int64_t kWideThreads = 256;
 constexpr int64_t kHeldRegisters = 32;  // of a wide block, four of which then fit at once
 constexpr int64_t kOtherRegisters = 32;
@@ -54,8 +56,7 @@ class RowPlanner {
     const int64_t threads =
         rows_ * shape_.parts * shape_.cluster * shape_.threadsX * shape_.threadsY;
     if (nested_ == 1 && shape_.cluster == 1 && shape_.heldIn == Memory::Local) {
-      shape_.threadsY = rowsTogether(flat_, reductions_.kept(flat_), shape_,
-                                     std::min<int64_t>(kBlockThreads, device_.threadsPerBlock));
+      shape_.threadsY = rowsTogether(flat_, reductions_.kept(flat_), shape_, blockThreads(threads));
     }
 
     const int rereads = shape_.streams ? reductions_.passes - 1 : 0;
@@ -71,6 +72,17 @@ class RowPlanner {
 
  private:
   int64_t nestedSteps() const { return ceilDiv(nested_, shape_.threadsY * shape_.cluster); }
+
+  // A GPU starts about one block a cycle, so blocks that each move little cannot keep memory busy.
+  int64_t blockThreads(int64_t threads) const {
+    int64_t together = kBlockThreads;
+    const int64_t bytesEach = traffic_.bytes() / std::max<int64_t>(threads, 1);
+    while (threads > 4 * residentThreads(device_) && together < kLightThreads &&
+           together * bytesEach < kLeastBlockBytes) {
+      together *= 2;
+    }
+    return std::min<int64_t>(together, device_.threadsPerBlock);
+  }
 
   // Other rows may lie between the runs of a row.
   double lostToShortRuns() const {
@@ -136,7 +148,7 @@ class RowPlanner {
     // Each further pass makes a row wait longer, so more and lighter threads take over.
     const int64_t usual =
         timesWithin(kHeldRegisters / (reductions_.passes > 2 && !shape_.align ? 4 : 2), perVector);
-    const int64_t wanted = starves(shape_.cluster * blockVectors() / usual)
+    const int64_t wanted = starves(timesWithin(shape_.cluster * blockVectors(), usual))
                                ? ceilDiv(blockVectors(), device_.threadsPerBlock / 2)
                                : std::max(usual, ceilDiv(blockVectors(), wide_));
     if (!cover(wanted, timesWithin(kHeldRegisters + (shape_.align ? 0 : 8), perVector)))

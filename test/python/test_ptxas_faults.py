@@ -1,4 +1,4 @@
-"""Integer formulas that ptxas compiles wrongly, unless `sealed` in intrinsics.cuh stands between."""
+"""Integer formulas that ptxas compiles wrongly, but for `sealed` in intrinsics.cuh."""
 
 import importlib.util
 import subprocess

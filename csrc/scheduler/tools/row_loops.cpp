@@ -9,6 +9,7 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kFewScalars = 6;
+constexpr int64_t kShortestStaged = 5;
 constexpr int64_t kManyRows = 64;
 
 // Whether there are rows enough for a block to take only those of one alignment.
@@ -207,14 +208,14 @@ int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const
                          (reductions.across == 0 || sumsWholeColumns(flat, reductions));
   const bool widens = odd == OddRows::Widen && plainRows && shape.vector < traffic.fullVector();
   const bool stages =
-      widens && width > kFewScalars && flat.estimate(reductions.kept(flat)) >= kManyRows;
+      widens && width >= kShortestStaged && flat.estimate(reductions.kept(flat)) >= kManyRows;
   shape.staging = stages ? planStaging(flat, traffic, device) : std::nullopt;
   shape.align = widens && !shape.staging ? traffic.rowAlignment() : std::nullopt;
   if (shape.staging) shape.vector = 1;
   if (shape.align) shape.vector = traffic.fullVector();
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
   const bool alone = shape.staging || width <= kFewScalars;
-  shape.fewestThreads = shape.vector > 1 ? 8 : alone ? 1 : std::max(2 * traffic.fullVector(), 8);
+  shape.fewestThreads = alone ? 1 : shape.vector > 1 ? 8 : std::max(2 * traffic.fullVector(), 8);
   return ceilDiv(width + (shape.align ? shape.vector - 1 : 0), shape.vector);
 }
 
