@@ -24,18 +24,25 @@ std::optional<std::string> readAsEntry(std::string_view bytes) {
   return readCache(kKey);
 }
 
+std::optional<std::string> readWellFormed(std::string_view bytes) {
+  std::optional<std::string> binary = readAsEntry(bytes);
+  FUSER_ASSERT(!binary || encodeCacheEntry(kKey, *binary) == bytes,
+               "a malformed entry was accepted");
+  return binary;
+}
+
 void check(std::string_view input) {
-  if (const std::optional<std::string> binary = readAsEntry(input)) {
-    FUSER_ASSERT(encodeCacheEntry(kKey, *binary) == input, "a malformed entry was accepted");
-  }
-  // Random bytes never pass the checksum, so the input also damages a good entry: its first two
+  readWellFormed(input);
+  // Random bytes seldom pass the checksum, so the input also damages a good entry: its first two
   // bytes say where to cut and how much, and the rest is pasted in.
   if (input.size() < 2) return;
   const std::string good = encodeCacheEntry(kKey, input);
   std::string damaged = good;
   damaged.replace(static_cast<uint8_t>(input[0]) % good.size(), static_cast<uint8_t>(input[1]),
                   input.substr(2));
-  const std::optional<std::string> binary = readAsEntry(damaged);
+  const std::optional<std::string> binary = readWellFormed(damaged);
+  // libFuzzer learns checksums from comparisons, so with another head this may be a sound entry.
+  if (!damaged.starts_with(good.substr(0, good.size() - input.size()))) return;
   FUSER_ASSERT(damaged == good ? binary == input : !binary, "damage went unnoticed");
 }
 
