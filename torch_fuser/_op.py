@@ -48,6 +48,13 @@ def _fresh(results: Sequence[Any], args: Sequence[Any]) -> list[Tensor]:
     return fresh
 
 
+@functools.cache
+def _dtype_of(number: int) -> torch.dtype:
+    with _disable_current_modes():
+        empty: Tensor = torch.ops.aten.empty([0], dtype=number, device="meta")
+    return empty.dtype
+
+
 class _Op:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name, self._function = function.__name__, function
@@ -98,9 +105,16 @@ class _Op:
         return self._specializations[function, training].find(*args)
 
     def _call(self, *args: Any) -> list[Tensor]:
+        from torch_fuser._fx.op_checks import checked_call
+
+        # The dispatcher holds a dtype as a number.
+        given = [
+            _dtype_of(arg) if type(arg) is int and "ScalarType" in str(parameter.real_type) else arg
+            for arg, parameter in zip(args, self._parameters)
+        ]
         with torch._C._DisableAutocast():
-            results = self._function(*args)
-        return _fresh(results if self._result_count > 1 else [results], args)
+            results = checked_call(self._function, given, self._result_count)
+        return _fresh(results, args)
 
     def _fake(self, *args: Any) -> Any:
         results = self._call(*args)
@@ -149,21 +163,25 @@ class _Op:
     def _gradients(self, *operands: Any) -> list[Tensor]:
         """Backward from the arguments alone, for when another compiler's graph calls the op."""
         grads, (wanted, *args) = operands[: self._result_count], operands[self._result_count :]
-        positions = [index for index in self._tensor_positions if wanted[index]]
+        leaves = {i: args[i].detach().requires_grad_() for i in self._tensor_positions if wanted[i]}
+        with torch.enable_grad():
+            results = self._call(*(leaves.get(index, arg) for index, arg in enumerate(args)))
+        found = {}
+        if pairs := [pair for pair in zip(results, grads) if pair[0].requires_grad]:
+            roots, cotangents = zip(*pairs)
+            inputs = list(leaves.values())
+            found = dict(
+                zip(leaves, torch.autograd.grad(roots, inputs, cotangents, allow_unused=True))
+            )
 
-        def floating_results(*inputs: Tensor) -> list[Tensor]:
-            given = dict(zip(positions, inputs))
-            results = self._call(*(given.get(index, arg) for index, arg in enumerate(args)))
-            return [result for result in results if result.is_floating_point()]
+        def gradient(index: int) -> Tensor:
+            if index not in leaves:
+                return torch.zeros(0, dtype=grads[0].dtype, device=grads[0].device)
+            if found.get(index) is None:
+                return torch.zeros_like(args[index])
+            return torch.empty_like(args[index]).copy_(found[index])
 
-        pull_back = torch.func.vjp(floating_results, *(args[index] for index in positions))[1]
-        found = dict(zip(positions, pull_back([g for g in grads if g.is_floating_point()])))
-        return [
-            torch.empty_like(args[index]).copy_(found[index])
-            if index in found
-            else grads[0].new_zeros(0)
-            for index in self._tensor_positions
-        ]
+        return [gradient(index) for index in self._tensor_positions]
 
 
 class _Opaque(torch.autograd.Function):
@@ -195,6 +213,8 @@ def op(function: F) -> F:
     The function needs type annotations, from which the schema is made, and must not write to its
     arguments. It is traced and fused, forward and backward, for the dtypes and shapes of each call.
     """
+    if not callable(function) or not hasattr(function, "__name__"):
+        raise TypeError(f"@torch_fuser.op takes a function, not {type(function).__name__}")
     new = _Op(function)
     if new.name in _defined:
         if _defined[new.name]._function.__module__ == "torch_fuser.ops":

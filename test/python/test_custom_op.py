@@ -1,5 +1,7 @@
 """@torch_fuser.op, and the ready ops."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,6 +102,94 @@ def test_bad_functions_are_refused(device):
         torch_fuser.op(run)
     with pytest.raises(RuntimeError, match="must not write"):
         torch_fuser.op(writes)(torch.ones(3, device=device))
+
+
+def test_what_a_trace_would_get_wrong_is_refused(device):
+    def branches(x: torch.Tensor) -> torch.Tensor:
+        return x if x.sum() > 0 else -x
+
+    def leaves_pytorch(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.cpu().numpy() * 2)
+
+    def one_for_two(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x + 1
+
+    def two_for_one(x: torch.Tensor) -> torch.Tensor:
+        return x, x + 1
+
+    x = torch.ones(2, 3, device=device)
+    with pytest.raises(RuntimeError, match="branches must not branch on a tensor's values"):
+        torch_fuser.op(branches)(x)
+    with pytest.raises(RuntimeError, match="to another library, through numpy"):
+        torch_fuser.op(leaves_pytorch)(x)
+    with pytest.raises(TypeError, match="return 2 Tensors, but returned Tensor"):
+        torch_fuser.op(one_for_two)(x)
+    with pytest.raises(TypeError, match=r"return a Tensor, but returned \(Tensor, Tensor\)"):
+        torch_fuser.op(two_for_one)(x)
+    with pytest.raises(TypeError, match="takes a function, not ReLU"):
+        torch_fuser.op(torch.nn.ReLU())
+
+
+def test_a_captured_parameter_warns_that_it_gets_no_gradient(device):
+    weight = torch.nn.Parameter(torch.full([3], 2.0, device=device))
+
+    def captures(x: torch.Tensor) -> torch.Tensor:
+        return x * weight
+
+    def detaches(x: torch.Tensor) -> torch.Tensor:
+        return x.view(weight.shape) * weight.detach()
+
+    x = torch.ones(3, device=device)
+    with pytest.warns(UserWarning, match="gets no gradient"), assert_fused():
+        assert torch_fuser.op(captures)(x).tolist() == [2] * 3
+    with warnings.catch_warnings(), assert_fused():
+        warnings.filterwarnings("error", ".*gets no gradient")
+        assert torch_fuser.op(detaches)(x).tolist() == [2] * 3
+
+
+def test_an_error_names_the_sizes_of_the_call(device):
+    x, bias = inputs(device, grad=False)
+    fused(x, bias)
+    with pytest.raises(RuntimeError, match=r"length 7\b"):
+        fused(x, bias[:7])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_dtype_as_an_argument(grad, device):
+    def cast(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return x.sin().to(dtype or x.dtype)
+
+    op, x = torch_fuser.op(cast), random(5, 8, device=device, grad=grad)
+    for dtype in (torch.float64, torch.bfloat16, None):
+        with assert_fused():
+            torch.testing.assert_close(op(x, dtype), cast(x, dtype), atol=1e-6, rtol=0.01)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "fuser"])
+def test_an_autograd_function_keeps_its_backward(backend, device):
+    def rounded(x: torch.Tensor, unused: torch.Tensor) -> torch.Tensor:
+        return Doubled.apply(x * 4).sin()
+
+    op = torch_fuser.op(rounded)
+    run = torch.compile(lambda x: op(x, x), backend=backend) if backend else lambda x: op(x, x)
+    for grad in (False, True):
+        assert_like_eager(lambda x: rounded(x, x), [random(5, 8, device=device, grad=grad)], run)
+
+
+def test_a_random_op_takes_new_sizes(device):
+    for size in (400, 500):
+        with assert_fused():
+            assert 0.8 < noisy(torch.ones(size, 3, device=device)).mean() < 1.2
 
 
 def test_a_new_definition_replaces_the_old(device):

@@ -1,5 +1,6 @@
 """Compiles the function of a @torch_fuser.op for each kind of call."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,13 @@ from torch_fuser._fx.nodes import aten
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.plans import plan_calls
 from torch_fuser._fx.runner import make_runner
-from torch_fuser._fx.trace import fake_like, new_fake_mode, trace
+from torch_fuser._fx.trace import (
+    errors_unlogged,
+    fake_like,
+    new_fake_mode,
+    trace,
+    with_symbols_if_possible,
+)
 from torch_fuser._library import native
 from torch_fuser._options import Options
 
@@ -91,8 +98,12 @@ class Specializations:
         # guard, which dies with that thread. So it must not be the one below.
         torch._C._ensureCUDADeviceGuardSet()
         # A new thread has none of the dispatcher's state, which we are in the middle of.
-        with _TRACING, ThreadPoolExecutor(1) as thread:
-            variant = thread.submit(self._compile, args, kind in self._variants).result()
+        with _TRACING, errors_unlogged(), ThreadPoolExecutor(1) as thread:
+            attempt = functools.partial(self._compile, args)
+            if kind in self._variants:
+                variant = thread.submit(with_symbols_if_possible, attempt).result()
+            else:
+                variant = thread.submit(attempt, False).result()
             if len(self._variants) >= _MAX_KINDS:
                 self._variants.clear()
             self._variants.setdefault(kind, []).append(variant)
