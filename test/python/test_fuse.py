@@ -99,3 +99,109 @@ print(torch_fuser.stats().launches)
 def test_a_plain_module_is_refused():
     with pytest.raises(TypeError, match="Trace it first"):
         torch_fuser.fuse(Block(), [torch.randn(5, 16)])
+
+
+class Masked(torch.nn.Module):
+    def forward(self, x, *, mask, scale):
+        return (x * mask * scale).softmax(-1)
+
+
+def test_keyword_arguments_of_an_exported_program(device):
+    x, mask = torch.randn(2, 5, 16, device=device).unbind()
+    program = torch.export.export(Masked(), (x,), {"scale": 2.0, "mask": mask})
+    fused = torch_fuser.fuse(program, [x, 2.0, mask])
+    with assert_fused():
+        actual = fused(mask, mask=x + 1, scale=2.0)
+    torch.testing.assert_close(actual, Masked()(mask, mask=x + 1, scale=2.0))
+    with pytest.raises(TypeError, match="takes x, scale, mask"):
+        torch_fuser.fuse(program, [x])
+
+
+def test_inputs_in_containers(device):
+    def function(batch, pair):
+        return batch["x"].sin() + pair[1] * pair[0].indices
+
+    x = torch.randn(5, 16, device=device)
+    inputs = [{"x": x}, (x.max(0), x + 1)]
+    fused = torch_fuser.fuse(symbolic_trace(function), inputs)
+    with assert_fused():
+        torch.testing.assert_close(fused(*inputs), function(*inputs))
+
+
+@torch.no_grad()
+def test_a_language_model_takes_new_sizes_and_keeps_its_result_class(device, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 50}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.BertModel(config).to(device).eval()
+    example = {"input_ids": torch.randint(50, (2, 6), device=device)}
+    free = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    program = torch.export.export(model, (), example, dynamic_shapes={"input_ids": free})
+    torch.save(torch_fuser.fuse(program, [*example.values()]), tmp_path / "saved.pt")
+    fused = torch.load(tmp_path / "saved.pt", weights_only=False)
+    tokens = torch.randint(50, (3, 9), device=device)
+    with assert_fused():
+        actual, expected = fused(input_ids=tokens), model(input_ids=tokens)
+    assert type(actual) is type(expected)
+    torch.testing.assert_close(actual.last_hidden_state, expected.last_hidden_state)
+
+
+def test_dropout_in_training(device):
+    module = symbolic_trace(torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.ReLU()))
+    fused = torch_fuser.fuse(module, [torch.ones(5, 16, device=device)])
+    with assert_fused():
+        result = fused(torch.ones(50, 40, device=device))
+    assert set(result.unique().tolist()) == {0, 2}
+    assert 0.9 < result.mean() < 1.1
+
+
+def test_no_gradient_flows_through_a_no_grad_block(device):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            with torch.no_grad():
+                scale = x.abs().amax(-1, keepdim=True)
+            return x / scale
+
+    x = torch.randn(5, 16, device=device, requires_grad=True)
+    fused = torch_fuser.fuse(torch.export.export(Scaled(), (x,)), [x])
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (fused, Scaled())))
+    with torch.no_grad(), assert_fused(launches=1):
+        torch.testing.assert_close(fused(x), Scaled()(x))
+
+
+def test_inputs_with_other_strides(device):
+    def function(x):
+        return (x.reshape(-1) * 2).sin(), x.cumsum(0).flatten().cos()
+
+    fused = torch_fuser.fuse(symbolic_trace(function), [torch.randn(5, 16, device=device)])
+    x = torch.randn(16, 5, device=device).t()
+    with assert_fused():
+        torch.testing.assert_close(fused(x), function(x))
+
+
+def test_a_written_input_is_returned_itself(device):
+    x = torch.ones(8, device=device)
+    fused = torch_fuser.fuse(symbolic_trace(lambda x: x.mul_(2).add_(1)), [x])
+    with assert_fused():
+        assert fused(x) is x
+    assert x.tolist() == [3] * 8
+
+
+def test_one_tensor_as_two_inputs_is_refused_only_where_order_matters(device):
+    x, y = torch.ones(8, device=device), torch.ones(8, device=device)
+    reads_first = torch_fuser.fuse(symbolic_trace(lambda a, b: a.add_(b * 2)), [x, y])
+    with assert_fused():
+        assert reads_first(y, x).tolist() == [3] * 8
+    assert reads_first(x, x).tolist() == [3] * 8  # overlapping operands run op by op
+    writes_first = torch_fuser.fuse(symbolic_trace(lambda a, b: a.add_(1) * b), [x, y])
+    with pytest.raises(AssertionError, match="writes to a, so b must be another tensor"):
+        writes_first(x, x)
+    assert x.tolist() == [3] * 8
+
+
+def test_bad_examples_name_their_sizes(device):
+    with pytest.raises(RuntimeError, match=r"\[5, 7\]"):
+        torch_fuser.fuse(symbolic_trace(Block().to(device)), [torch.ones(5, 7, device=device)])
+    with pytest.raises(RuntimeError, match="change to the shape of an input"):
+        torch_fuser.fuse(symbolic_trace(lambda x: x.unsqueeze_(0)), [torch.ones(5, device=device)])

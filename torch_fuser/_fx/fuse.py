@@ -1,27 +1,41 @@
 """torch_fuser.fuse: FX in, FX out."""
 
+import contextlib
 import dataclasses
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx import Graph, GraphModule, Node
 
+from torch_fuser._containers import Containers, is_plain
+from torch_fuser._fx.assumptions import assert_distinct, assert_like_examples, reads_after_writes
+from torch_fuser._fx.nodes import RESHAPES, aten, base_of, is_fusible
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
-from torch_fuser._fx.trace import fake_like, new_fake_mode, trace
-from torch_fuser._options import parse_options
+from torch_fuser._fx.trace import (
+    errors_unlogged,
+    fake_like,
+    new_fake_mode,
+    trace,
+    with_symbols_if_possible,
+)
+from torch_fuser._options import Options, parse_options
 
-_ADVICE = "Call torch_fuser.fuse again with inputs like these."
+
+def _parameters(module: GraphModule) -> tuple[list[str], list[str]]:
+    """The names of all the module's parameters, and of those that it was exported with by name."""
+    if info := getattr(module.graph._codegen, "pytree_info", None):
+        match pytree.tree_unflatten([None] * info.in_spec.num_leaves, info.in_spec):
+            case (tuple() as rest, dict() as named) if info.orig_args[len(rest) :] == list(named):
+                return list(info.orig_args), list(named)
+    return [str(node.target).lstrip("*") for node in module.graph.find_nodes(op="placeholder")], []
 
 
-def _add_inputs(graph: Graph, module: GraphModule, inputs: tuple[Any, ...]) -> list[Node]:
-    """The module's own parameters, and a node for each leaf of them."""
-    names = [str(node.target).lstrip("*") for node in module.graph.find_nodes(op="placeholder")]
+def _add_inputs(graph: Graph, names: list[str], inputs: Sequence[Any]) -> list[Node]:
+    """A parameter for each input, and a node for each leaf of them."""
     if len(names) != len(inputs):
         names = [f"input_{index}" for index in range(len(inputs))]
     placeholders = [graph.placeholder(name) for name in names]
@@ -30,52 +44,93 @@ def _add_inputs(graph: Graph, module: GraphModule, inputs: tuple[Any, ...]) -> l
         for path, _ in pytree.tree_flatten_with_path(item)[0]:
             node = placeholder
             for step in path:
-                (key,) = vars(step).values()
                 is_attribute = isinstance(step, pytree.GetAttrKey)
+                (field,) = dataclasses.fields(step)  # type: ignore[arg-type]
                 node = graph.call_function(
-                    getattr if is_attribute else operator.getitem, (node, key)
+                    getattr if is_attribute else operator.getitem, (node, getattr(step, field.name))
                 )
             leaves.append(node)
     return leaves
 
 
-def _add_checks(graph: Graph, leaves: list[Node], fakes: list[Any], shapes: Any) -> None:
-    """Asserts what tracing assumed, so that other inputs raise instead of giving a wrong result."""
-    tracer = GraphAppendingTracer(graph)
+@contextlib.contextmanager
+def _detaching_no_grad_blocks(module: GraphModule) -> Iterator[None]:
+    """A trace does not record the grad mode, so gradients would flow through these blocks."""
 
-    def require(condition: Any, what: str) -> None:
-        message = f"This fused module needs {what}. {_ADVICE}"
-        graph.call_function(torch._assert, (condition.node, message))
+    def detach(_block: Any, _args: Any, results: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, results)
 
-    symbols: dict[Any, Proxy] = {}
-    sizes = []
-    for node, fake in zip(leaves, fakes):
-        given = Proxy(node, tracer)
-        if not isinstance(fake, torch.Tensor):
-            require(given == fake, f"{node.name} to be {fake!r}")
-            continue
-        require(given.dtype == fake.dtype, f"{node.name} to be {fake.dtype}")
-        require(given.dim() == fake.dim(), f"{node.name} to have {fake.dim()} axes")
-        for axis, size in enumerate(fake.shape):
-            formula = shapes.replace(size.node.expr) if isinstance(size, torch.SymInt) else size
-            if getattr(formula, "is_Symbol", False) and formula not in symbols:
-                symbols[formula] = given.size(axis)
-            else:
-                sizes.append((given.size(axis), formula, f"size {axis} of {node.name}"))
+    with contextlib.ExitStack() as hooks:
+        for part in module.modules():
+            for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+                if node.op == "call_function" and "wrap_with_set_grad_enabled" in str(node.target):
+                    is_enabled, block = node.args[:2]
+                    if not is_enabled:
+                        hook = part.get_submodule(block.target).register_forward_hook(detach)
+                        hooks.enter_context(hook)
+        yield
 
-    def evaluate(formula: Any) -> Any:
-        if isinstance(formula, int) or formula.is_Integer:
-            return int(formula)
-        return sympy_interp(PythonReferenceAnalysis, symbols, formula)
 
-    for size, formula, name in sizes:
-        described = (
-            "what it was, or in step with the others" if not str(formula).isdigit() else formula
-        )
-        require(size == evaluate(formula), f"{name} to be {described}")
-    for condition in dict.fromkeys(shapes.replace(guard.expr) for guard in shapes.guards):
-        if condition.free_symbols and condition.free_symbols <= symbols.keys():
-            require(evaluate(condition), f"sizes for which {condition}")
+def _accept_any_strides(graph: Graph, options: Options) -> None:
+    """A reshape was traced as a view, which it need not be for an input with other strides."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {write.args[0] for write in writes}
+    for node in graph.nodes:
+        if node.target in RESHAPES:
+            base = base_of(node)
+            if base not in written and not is_fusible(base, options):
+                node.target = aten.reshape.default
+
+
+def _fuse(
+    module: GraphModule, inputs: Sequence[Any], options: Options, symbolic: bool
+) -> GraphModule:
+    names, keywords = _parameters(module)
+    state: dict[str, Any] = dict([*module.named_parameters(), *module.named_buffers()])
+    leaves, input_layout = pytree.tree_flatten(tuple(inputs))
+    mode = new_fake_mode()
+    fake_state = [fake_like(mode, tensor, name, False) for name, tensor in state.items()]
+    fakes = [
+        fake_like(mode, leaf, f"input{index}", symbolic) if isinstance(leaf, torch.Tensor) else leaf
+        for index, leaf in enumerate(leaves)
+    ]
+    output_layouts = []
+
+    def flat(*values: Any) -> list[Any]:
+        arguments = pytree.tree_unflatten(values[len(state) :], input_layout)
+        count = len(arguments) - len(keywords)
+        named = dict(zip(keywords, arguments[count:]))
+        tensors = dict(zip(state, values))
+        result = torch.func.functional_call(module, tensors, arguments[:count], named)
+        results, layout = pytree.tree_flatten(result)
+        output_layouts.append(layout)
+        return results
+
+    with _detaching_no_grad_blocks(module):
+        traced = trace(flat, [*fake_state, *fakes], mode)
+    hazards = reads_after_writes(traced.graph)
+    rewrite(traced, options)
+    _accept_any_strides(traced.graph, options)
+    fused = fuse_graph(traced, options).graph
+
+    graph = Graph()
+    leaf_nodes = _add_inputs(graph, names, inputs)
+    assert_like_examples(graph, leaf_nodes, fakes, mode.shape_env)
+    sources = [*(graph.create_node("get_attr", name) for name in state), *leaf_nodes]
+    for written, other in hazards:
+        if min(written, other) >= len(state):
+            assert_distinct(graph, sources[written], sources[other])
+    results: Any = graph.graph_copy(fused, dict(zip(fused.find_nodes(op="placeholder"), sources)))
+    if is_plain(output_layouts[0]):
+        graph.output(pytree.tree_unflatten(results, output_layouts[0]))
+    else:
+        state["_containers"] = Containers(output_layouts[0])
+        graph.output(graph.create_node("call_module", "_containers", (results,)))
+    for node in graph.nodes:
+        node.meta.clear()  # fake tensors cannot be saved
+        if node.op == "get_attr" and node.target not in state:
+            state[node.target] = operator.attrgetter(node.target)(traced)
+    return GraphModule(state, graph)
 
 
 def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) -> GraphModule:
@@ -92,36 +147,11 @@ def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) 
     if settings.check or settings.cuda_graphs:
         raise ValueError("torch_fuser.fuse has only the options eager_rounding and exclude")
     settings = dataclasses.replace(settings, expect_new_sizes=False)
-
-    state: dict[str, Any] = dict([*module.named_parameters(), *module.named_buffers()])
-    leaves, input_layout = pytree.tree_flatten(tuple(inputs))
-    mode = new_fake_mode()
-    fake_state = [fake_like(mode, tensor, name, False) for name, tensor in state.items()]
-    fakes = [
-        fake_like(mode, leaf, f"input{index}", True) if isinstance(leaf, torch.Tensor) else leaf
-        for index, leaf in enumerate(leaves)
-    ]
-    output_layouts = []
-
-    def flat(*values: Any) -> list[Any]:
-        arguments = pytree.tree_unflatten(values[len(state) :], input_layout)
-        result = torch.func.functional_call(module, dict(zip(state, values)), arguments)
-        results, layout = pytree.tree_flatten(result)
-        output_layouts.append(layout)
-        return results
-
-    traced = trace(flat, [*fake_state, *fakes], mode)
-    rewrite(traced, settings)
-    fused = fuse_graph(traced, settings).graph
-
-    graph = Graph()
-    leaf_nodes = _add_inputs(graph, module, tuple(inputs))
-    _add_checks(graph, leaf_nodes, fakes, mode.shape_env)
-    sources = [*(graph.create_node("get_attr", name) for name in state), *leaf_nodes]
-    results: Any = graph.graph_copy(fused, dict(zip(fused.find_nodes(op="placeholder"), sources)))
-    graph.output(pytree.tree_unflatten(results, output_layouts[0]))
-    for node in graph.nodes:
-        node.meta.clear()  # fake tensors cannot be saved
-        if node.op == "get_attr" and node.target not in state:
-            state[node.target] = operator.attrgetter(node.target)(traced)
-    return GraphModule(state, graph)
+    names, keywords = _parameters(module)
+    if keywords and len(inputs) != len(names):
+        raise TypeError(
+            f"example_inputs has {len(inputs)} items, but the exported program takes "
+            f"{', '.join(names)}. Give its keyword arguments after the others."
+        )
+    with errors_unlogged():
+        return with_symbols_if_possible(functools.partial(_fuse, module, inputs, settings))

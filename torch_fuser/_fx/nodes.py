@@ -22,7 +22,7 @@ DTYPES = frozenset(
     ]
 )
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-RESHAPES = (aten.view.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 COSTLY_OPS = ("sin", "cos", "tan")
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data
 
