@@ -8,6 +8,17 @@ import torch
 from torch_fuser._report import Report
 
 
+def check_traceable(function: Any, caller: str) -> None:
+    if not callable(function):
+        kind = type(function).__name__
+        raise TypeError(f"torch_fuser.{caller} takes a function or a module, not {kind}")
+    if isinstance(getattr(function, "__self__", function), torch.jit.ScriptModule):
+        raise TypeError(
+            f"torch_fuser.{caller} goes through torch.compile, which cannot see into a TorchScript "
+            "module. Pass the module that it was made from."
+        )
+
+
 def explain(
     function: Callable[..., Any],
     /,
@@ -24,6 +35,7 @@ def explain(
     """
     from torch_fuser._fx.explain import explain
 
+    check_traceable(function, "explain")
     return explain(function, args, kwargs, options, gpu)
 
 
@@ -35,7 +47,9 @@ def fuse(
 ) -> torch.fx.GraphModule:
     """Returns a module in which calls of `torch.ops.fuser.run` replace the ops that fuse.
 
-    It shares the original's parameters and buffers, and can be saved with `torch.save`.
+    An exported program's keyword arguments come last in `example_inputs`, in the order of the
+    export. The result shares the original's parameters and buffers, and can be saved with
+    `torch.save`.
     """
     from torch_fuser._fx.fuse import fuse
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from torch_fuser import _measure as measure
-from torch_fuser._api import explain
+from torch_fuser._api import check_traceable, explain
 from torch_fuser._measure import Timing
 from torch_fuser._options import parse_options
 from torch_fuser._stats import stats
@@ -220,17 +220,31 @@ class _Reference:
     """The call in eager, in its own dtypes and in float64."""
 
     def __init__(self, call: _Call, device: torch.device) -> None:
-        step = call.copy().step(_invoke)
-        self.results = step()
+        own = call.copy()
+        step = own.step(_invoke)
+        returned = step()
+        self._written = [
+            index
+            for index, (old, new) in enumerate(zip(call.inputs(), own.inputs()))
+            if measure.has_changed(old, new) and not any(new.is_set_to(r) for r in returned)
+        ]
+        # Later steps may write to them again.
+        self.results = [result.clone() for result in self.with_writes(returned, own)]
         self.cotangents = step.cotangents
         reads = call.inputs() * (2 if call.backward else 1)
         self.floor_bytes = measure.count_bytes([*reads, *self.results, *(self.cotangents or [])])
         with _OpCounter() as self.counts:
             step()
         is_random = measure.draws_random_numbers(step, device)
-        wide = call.in_float64().step(_invoke, measure.to_float64(self.cotangents))
+        wide = call.in_float64()
+        wide_step = wide.step(_invoke, measure.to_float64(self.cotangents))
         with measure.StayInFloat64():
-            self.exact = None if is_random else wide()
+            self.exact = None if is_random else self.with_writes(wide_step(), wide)
+
+    def with_writes(self, results: list[Tensor], call: _Call) -> list[Tensor]:
+        """An argument or a buffer that the call changes is a result too."""
+        inputs = call.inputs()
+        return [*results, *(inputs[index].detach() for index in self._written)]
 
 
 class _Trial:
@@ -248,6 +262,7 @@ class _Trial:
         self.fused_launches = stats().launches - before
         self.figures = Measurement(compile_seconds=seconds)
         if reference.exact is not None:
+            results = reference.with_writes(results, self._call)
             accuracy = measure.Accuracy.of(results, reference.results, reference.exact)
             self.note(error=accuracy.error, accurate=accuracy.share_of_allowed <= 1)
 
@@ -322,8 +337,7 @@ def compare(
     otherwise. `options` are the fuser's, as for torch.compile. It works on copies of the arguments
     and of a module, and leaves the random generators as they were.
     """
-    if not callable(function):
-        raise TypeError(f"torch_fuser.compare takes a function or a module, not {function!r}")
+    check_traceable(function, "compare")
     parse_options(None, options)
     call = _Call(function, args, kwargs, backward=False)
     needs_grad = any(tensor.requires_grad for tensor in call.inputs())

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -33,6 +33,17 @@ class Timing:
 
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _results_in(returned: Any) -> list[Tensor]:
+    """Also those in a dataclass that PyTorch has not been told about."""
+    results = []
+    for leaf in tree_leaves(returned):
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            results += _results_in([getattr(leaf, field.name) for field in fields(leaf)])
+        else:
+            results += tensors_in(leaf)
+    return results
 
 
 def count_bytes(tensors: Iterable[Tensor]) -> int:
@@ -68,7 +79,7 @@ class Step:
 
     def __call__(self) -> list[Tensor]:
         with torch.set_grad_enabled(bool(self.leaves)):
-            results = tensors_in(self._call())
+            results = _results_in(self._call())
         roots = [result for result in results if result.requires_grad] if self.leaves else []
         if not roots:
             return [result.detach() for result in results]
@@ -247,6 +258,10 @@ def _accuracy(actual: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, floa
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
     return (a == b) | (a.isnan() & b.isnan())
+
+
+def has_changed(old: Tensor, new: Tensor) -> bool:
+    return old.layout == torch.strided and not (old.shape == new.shape and _same(old, new).all())
 
 
 def are_identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

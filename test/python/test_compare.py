@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import math
 
 import pytest
 import torch
 from helpers import assert_fused
+from torch.jit._script import script
 
 import torch_fuser
 from benchmarks.workloads import rms_norm
@@ -50,6 +52,23 @@ def test_a_function_that_writes_to_its_argument(device):
     assert x.eq(1).all()
 
 
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.sin_().mul_(3), lambda x: (x.sin_().mul_(3), None)[1], lambda x: Result(x.sin())],
+    ids=["returned_argument", "written_argument", "dataclass"],
+)
+def test_every_kind_of_result_is_checked_and_counted_once(function, device):
+    with assert_fused():
+        comparison = torch_fuser.compare(function, torch.randn(256, device=device))
+    assert comparison["fuser"].accurate and 0 < comparison["fuser"].error < 1e-6
+    assert comparison.floor_bytes == 2 * 1024
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_with_inductor():
     x, weight = torch.randn(8192, 4096, device="cuda"), torch.randn(4096, device="cuda")
@@ -72,6 +91,8 @@ def test_bad_calls_name_the_cause(monkeypatch):
     x = torch.ones(4)
     with pytest.raises(TypeError, match="a function or a module"):
         torch_fuser.compare(x)
+    with pytest.raises(TypeError, match="cannot see into a TorchScript module"):
+        torch_fuser.compare(script(torch.nn.ReLU()), x)
     with pytest.raises(ValueError, match="no input requires grad"):
         torch_fuser.compare(torch.sin, x, backward=True)
     with pytest.raises(ValueError, match="CUDA or CPU tensors"):

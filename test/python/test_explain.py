@@ -83,3 +83,12 @@ def test_runs_nothing_even_across_a_graph_break(device):
 def test_many_calls_hit_no_limit():
     for rows in range(2, 13):
         assert torch_fuser.explain(lambda x: x.sin() + 1, meta(rows, 8)).kernels
+
+
+def test_a_module_that_is_fused_already(device):
+    x = torch.randn(5, 16, device=device)
+    fused = torch_fuser.fuse(torch.fx.symbolic_trace(lambda x: (x.sin() + 1).softmax(-1)), [x])
+    report = torch_fuser.explain(fused, x)
+    assert [kernel.ops for kernel in report.kernels] == [["fuser.run"]]
+    assert report.unfused == []
+    assert "cluster" in report.to_dot()

@@ -15,7 +15,7 @@ from torch_fuser._fx.attention import keep_attention_whole, simplify_masks
 from torch_fuser._fx.autograd import trace_and_compile
 from torch_fuser._fx.nodes import hint, is_view, tensors_of
 from torch_fuser._fx.plans import plan_calls
-from torch_fuser._fx.regions import FusedGraph
+from torch_fuser._fx.regions import RUN, RUN_IN_PLACE, FusedGraph
 from torch_fuser._fx.runner import boxed
 from torch_fuser._library import native
 from torch_fuser._options import Options, parse_options
@@ -68,7 +68,8 @@ class _Phase:
         self.unfused: list[Unfused] = []
         self.kernel_of: dict[Node, int | None] = {}
         for node, reason in fused.unfused:
-            self._leave(node, reason)
+            if node.target not in (RUN, RUN_IN_PLACE):
+                self._leave(node, reason)
         for call, plan in plan_calls(fused.graph, device).items():
             sources = call.meta["sources"]
             if not isinstance(plan, Exception):

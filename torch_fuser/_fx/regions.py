@@ -241,6 +241,8 @@ def fuse_regions(graph: Graph, options: Options) -> FusedGraph:
         if region_index < 0:
             node, results = builder.nodes[node_index], builder.ops[node_index].results
             call = copy(node)
+            if node.target in (RUN, RUN_IN_PLACE):  # the graph was fused before
+                call.meta["sources"] = [node] * len(operands_of(node)[0].splitlines())
             if has_several_results(node):
                 unpack(call, results)
             elif results:
