@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, compiled, saved_tensors
+from compiling import (
+    assert_like_eager,
+    compiled,
+    random,
+    results_and_gradients,
+    saved_tensors,
+    unfused_ops,
+)
+from helpers import assert_fused
 from torch.utils.checkpoint import checkpoint
 
 BF16 = torch.bfloat16
@@ -123,3 +131,29 @@ def test_an_idle_dropout_makes_forward_save_no_more(device):
     inputs = [torch.randn(rows, 4, device=device, requires_grad=True) for rows in (16, 32)]
     assert [t.numel() for t in saved_tensors(compiled(attend), *inputs)].count(16 * 32) == 1
     assert_like_eager(attend, inputs)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_complex_rotary_embedding_is_one_kernel_each_way(inverse, device):
+    def rope(x, turns):
+        pairs = torch.view_as_complex(x.to(turns.real.dtype).unflatten(-1, (-1, 2)))
+        turned = pairs * (turns[:, None].conj() if inverse else turns[:, None])
+        return torch.view_as_real(turned).flatten(-2).to(x.dtype)
+
+    x = random(2, 5, 3, 16, device=device, dtype=BF16)
+    turns = torch.randn(5, 8, device=device, dtype=torch.complex64)
+    assert unfused_ops(rope, x, turns) == []
+    assert_like_eager(rope, [x, turns])
+    with assert_fused(launches=2):
+        results_and_gradients(compiled(rope), [x, turns])
+    assert_like_eager(lambda x, turns: rope(x, turns.conj()), [x, turns])
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_eye(size, device):
+    def function(x):
+        return x * torch.eye(size, device=device) - torch.eye(size, 1, device=device).long()
+
+    x = random(size, size, device=device)
+    assert unfused_ops(function, x) == []
+    assert_like_eager(function, [x])

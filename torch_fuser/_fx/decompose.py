@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from torch_fuser._fx.losses import LOSSES
 from torch_fuser._fx.nodes import (
+    DTYPES,
     HALF_DTYPES,
     aten,
     has_effects,
@@ -27,10 +28,19 @@ from torch_fuser._fx.random import dropout_backward
 from torch_fuser._fx.rewrite import CONVERT, Function, Rewriter
 from torch_fuser._fx.upsampling import UPSAMPLING
 
+
+def _eye(rows: int, columns: int | None = None, **settings: Any) -> torch.Tensor:
+    arange = functools.partial(torch.arange, device=settings.get("device"))
+    is_diagonal = arange(rows)[:, None] == arange(rows if columns is None else columns)
+    return is_diagonal.to(settings.get("dtype") or torch.get_default_dtype())
+
+
 _OURS: dict[Any, Function] = {
     **NORMS,
     **LOSSES,
     aten.native_dropout_backward.default: dropout_backward,
+    aten.eye.default: _eye,
+    aten.eye.m: _eye,
 }
 # PyTorch can decompose these, but its own kernels for them are better.
 _LIBRARY_OPS = (
@@ -90,6 +100,9 @@ def _is_fully_supported(traced: Graph) -> bool:
         if node.op == "get_attr":
             return False
         if isinstance(node.target, OpOverload) and not in_table(node.target):
+            return False
+        # Some compute in a dtype that neither we nor PyTorch's own kernels take.
+        if any(tensor.dtype not in DTYPES for tensor in tensors_of(node)):
             return False
     return True
 

@@ -7,7 +7,6 @@ backward each pixel asks the few windows that cover it, so nothing is scattered.
 import functools
 import itertools
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_fuser._fx.nodes import argument, aten, numel, refusal, value
 from torch_fuser._fx.rewrite import Rewriter, narrow, widen
+from torch_fuser._fx.windows import Axis, axes_of, setting
 
 _FORWARD = aten.max_pool2d_with_indices.default
 _BACKWARD = aten.max_pool2d_with_indices_backward.default
@@ -24,41 +24,9 @@ _LONGEST_SIDE = 3
 _NOWHERE = 100  # added to a place past the end of a row, it gives one that no window has
 
 
-class _Axis(NamedTuple):
-    pixels: int
-    windows: int
-    side: int
-    stride: int
-    padding: int
-
-    def margins(self) -> tuple[int, int]:
-        """What the windows reach before and after the pixels. A negative one crops."""
-        reach = (self.windows - 1) * self.stride + self.side
-        return self.padding, reach - self.padding - self.pixels
-
-    def at(self, place: int) -> slice:
-        """That place of every window."""
-        return slice(place, place + (self.windows - 1) * self.stride + 1, self.stride)
-
-    def first_places(self, device: torch.device) -> Tensor:
-        """Those that are no padding."""
-        return (self.padding - torch.arange(self.windows, device=device) * self.stride).clamp(min=0)
-
-    def covers(self, device: torch.device) -> list[tuple[tuple[int, int], Tensor]]:
-        """For a pixel's last window and each before it, how to line the repeated windows up with
-        the pixels, and each pixel's place there."""
-        last = (torch.arange(self.pixels, device=device) + self.padding) % self.stride
-        spare, found = self.pixels - self.windows * self.stride, []
-        for back in range(0, self.side, self.stride):
-            margins = back - self.padding, spare + self.padding - back
-            place = last + back
-            found.append((margins, place + place // self.side * _NOWHERE))
-        return found
-
-
 def _pool(x: Tensor, axes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
     """As in eager, the first of equal maxima wins, and the last NaN."""
-    rows, columns = (_Axis(*axis) for axis in axes)
+    rows, columns = (Axis(*axis) for axis in axes)
     padded = F.pad(x, (*columns.margins(), *rows.margins()), value=-math.inf)
     parts = [
         padded[..., rows.at(row), columns.at(column)]
@@ -76,14 +44,18 @@ def _pool(x: Tensor, axes: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
 
 
 def _pool_backward(grad: Tensor, places: Tensor, axes: list[tuple[int, ...]]) -> Tensor:
-    rows, columns = (_Axis(*axis) for axis in axes)
+    rows, columns = (Axis(*axis) for axis in axes)
 
     def repeated(windows: Tensor) -> Tensor:
         return windows.repeat_interleave(rows.stride, -2).repeat_interleave(columns.stride, -1)
 
+    def covers(axis: Axis) -> list[tuple[tuple[int, int], Tensor]]:
+        return [(pads, at + at // axis.side * _NOWHERE) for pads, at in axis.covers(grad.device)]
+
     grads, places, shares = repeated(widen(grad)), repeated(places), []
-    covers = itertools.product(rows.covers(grad.device), columns.covers(grad.device))
-    for (row_margins, row), (column_margins, column) in covers:
+    for (row_margins, row), (column_margins, column) in itertools.product(
+        covers(rows), covers(columns)
+    ):
         margins, own = (*column_margins, *row_margins), (row[:, None] * columns.side + column).int()
         shares.append(F.pad(grads, margins).where(F.pad(places, margins) == own, 0))
     return narrow(functools.reduce(torch.add, shares), grad.dtype)
@@ -91,19 +63,10 @@ def _pool_backward(grad: Tensor, places: Tensor, axes: list[tuple[int, ...]]) ->
 
 def _axes(node: Node) -> list[tuple[int, ...]] | None:
     """Of either op, if its windows are small and its sizes constant."""
-
-    def pair(name: str) -> list[int]:
-        given = argument(node, name) or (argument(node, "kernel_size") if name == "stride" else 0)
-        return (list(given) * 2)[:2] if isinstance(given, list | tuple) else [given] * 2
-
     small = value(node)[0] if node.target is _FORWARD else value(node.args[0])
-    sizes = value(argument(node, "self")).shape[-2:], small.shape[-2:]
-    settings = map(pair, ("kernel_size", "stride", "padding"))
-    axes: list[tuple[int, ...]] = list(zip(*sizes, *settings))
-    is_constant = all(type(number) is int for axis in axes for number in axis)
-    if not is_constant or pair("dilation") != [1, 1] or max(pair("kernel_size")) > _LONGEST_SIDE:
-        return None
-    return axes
+    axes = axes_of(node, value(argument(node, "self")).shape[-2:], small.shape[-2:])
+    fits = max(setting(node, "kernel_size", 2)) <= _LONGEST_SIDE
+    return axes if fits and setting(node, "dilation", 2) == [1, 1] else None
 
 
 def rewrite_max_pooling(rewriter: Rewriter) -> None:

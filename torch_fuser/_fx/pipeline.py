@@ -3,6 +3,9 @@
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
+from torch_fuser._fx.average_pooling import rewrite_average_pooling
+from torch_fuser._fx.borders import rewrite_borders
+from torch_fuser._fx.complex_numbers import rewrite_complex_products
 from torch_fuser._fx.decompose import decompose
 from torch_fuser._fx.layouts import keep_channels_last
 from torch_fuser._fx.library_ops import forget_pooled_inputs, pad_products, split_biases
@@ -39,6 +42,9 @@ def rewrite(module: GraphModule, options: Options) -> None:
     rewrite_cross_entropy(rewriter)
     rewrite_windows(rewriter)
     rewrite_linear_gradients(rewriter)
+    rewrite_average_pooling(rewriter)
+    rewrite_borders(rewriter)
+    rewrite_complex_products(rewriter)
     rewrite_scatters(rewriter)
     decompose(rewriter)
     rewrite_strided(rewriter)
