@@ -221,11 +221,15 @@ void FlatFusion::prune() {
 void shareDivisors(FlatFusion& flat) {
   if (flat.axes.empty()) return;
   const AxisSet innermost = only(count(flat.axes) - 1);
+  AxisSet reduced = 0;
+  for (const FlatValue& value : flat.values) reduced |= value.reduced;
   for (FlatValue& value : flat.values) {
     if (value.op.kind != OpKind::Math || value.op.math != Math::Div) continue;
     const FlatValue& divisor = flat.values[value.operands[1]];
+    const bool alongRow = (value.axes & ~divisor.axes & innermost) != 0;
+    const bool alongColumn = (value.axes & reduced) != 0 && (divisor.axes & reduced) == 0;
     if (computeType(value.type.dtype) == DType::Float && divisor.op.kind != OpKind::Constant &&
-        (value.axes & ~divisor.axes & innermost) != 0) {
+        (alongRow || alongColumn)) {
       value.op.math = Math::SharedDiv;
     }
   }

@@ -96,7 +96,8 @@ void mergeBranches(FlatFusion& flat);
 // apart, so that a contiguous [2, 3, 4] is one axis of 24.
 void arrangeAxes(FlatFusion& flat);
 
-// Marks the divisions whose divisor is the same all along the innermost axis, as a row's norm is.
+// Marks the divisions whose divisor is the same all along the innermost axis, as a row's norm is,
+// or along the reduced axes.
 void shareDivisors(FlatFusion& flat);
 
 // A table that is too large for the cache to keep, such as an attention bias that every batch adds,

@@ -172,6 +172,11 @@ class ColumnPlanner {
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads),
                          .inFlight = static_cast<double>(inFlight),
                          .blocks = static_cast<double>(tiles() * shape_.parts)};
+    // No load of a tile is on its way while it makes passes over a small tensor, such as the
+    // weights of a weighted sum.
+    const auto repeats = [&](const FlatValue& value) { return isRepeatedReduction(flat_, value); };
+    if (reductions_.passes > 1 && std::ranges::any_of(flat_.values, repeats))
+      usage.extraBytes += static_cast<double>(traffic_.bytes()) / 4;
     if (shape_.parts == 1) return traffic_.cost(device_, usage);
     usage.extraBytes +=
         2.0 * static_cast<double>(shape_.parts) * partialBytes(flat_, reductions_.main);

@@ -77,7 +77,10 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
 
   // Until there are threads enough to fill the GPU, each should have as little to do as can be.
   if (!large || count(flat.values) >= kLongKernel) return 1;
-  heavyBytes = std::max<int64_t>(heavyBytes, 4);
+  // The loads of a stencil overlap, and only what is new to them keeps the memory busy.
+  const int64_t elements = std::max<int64_t>(flat.estimate(flat.allAxes()), 1);
+  const int64_t newBytes = ceilDiv(traffic.readBytes(), elements) * shape.vector;
+  heavyBytes = std::max<int64_t>(std::min(heavyBytes, newBytes), 4);
   const int64_t wanted = std::max(ceilDiv(kBytesPerThread, heavyBytes),
                                   std::min<int64_t>(saved * shape.vector / heavyBytes / 2, 4));
   const int64_t unroll = powerOfTwoAtMost(

@@ -133,8 +133,11 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
   int64_t turnedBytes = 0;  // for each element
   for (const Access& access : traffic.accesses()) {
-    // A tile must be written whole and by every thread, so it can be neither masked nor gathered.
-    if (!flat.isPlain(access) || !traffic.isScattered(access)) continue;
+    // A tile has an element for each point of the axes. A masked load fills its gaps with zeros.
+    const FlatValue& value = flat.values[access.value];
+    const bool isMasked = !access.isStore && value.operands.empty() &&
+                          access.axes == flat.allAxes() && value.op.condition != 1;
+    if (!(flat.isPlain(access) || isMasked) || !traffic.isScattered(access)) continue;
     const int axis = traffic.unitAxis(access);
     if (shape.other.axis < 0) shape.other.axis = axis;
     if (axis != shape.other.axis) continue;

@@ -237,6 +237,32 @@ def test_tiles_turn_in_swizzled_shared_memory(shape, dtype, device):
     assert "syncBlock" in source
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_a_masked_load_turns_in_a_tile_too(dtype, device):
+    def with_class_token(patches, token):
+        return torch.cat([token.expand(len(patches), 1, -1), patches.mT], 1) * 2
+
+    inputs = [
+        random(*shape, device=device, dtype=dtype, grad=False) for shape in ((3, 72, 196), (72,))
+    ]
+    check(with_class_token, inputs, ["transpose"])
+    check(lambda x: F.pad(x.mT, (8, 3, 1, -2), value=3).contiguous() * 2, inputs[:1], ["transpose"])
+
+
+def test_the_softmax_of_a_weighted_sum_is_not_repeated_by_every_tile(device):
+    def pool(x, scores):
+        return (x * scores.softmax(1)[..., None]).sum(1)
+
+    inputs = [random(8 * MORE, 50, *width, device=device, grad=False) for width in ((512,), ())]
+    check(pool, inputs, ["normalization", "outer reduction"])
+
+
+def test_a_columns_divisor_is_inverted_once(device):
+    inputs = [random(*shape, device=device, grad=False) for shape in ((40, 64), (64,))]
+    (source,) = check(lambda x, y: (x / y).sum(0), inputs, ["outer reduction"])
+    assert "divideByShared" in source
+
+
 def test_rotate_half_is_one_more_vector_load(device):
     inputs = [random(64, 32, device=device, dtype=BF16, grad=False)]
     (source,) = check(lambda x: x + rotate_half(x), inputs, ["resize"])

@@ -13,6 +13,7 @@ constexpr double kInstructionsPerByte = 7;
 constexpr double kBytesInFlightPerThread = 8;
 constexpr double kMostBandwidthShares = 3;
 constexpr double kLineBytes = 128;
+constexpr double kSectorBytes = 32;
 // In vectors. In a shorter row, nearly every warp would have a ragged end.
 constexpr int64_t kShortestAlignedRow = 64;
 
@@ -33,9 +34,7 @@ double instructions(const FlatFusion& flat) {
 }
 
 bool onlyRepeatsReductions(const FlatFusion& flat) {
-  const auto repeats = [&](const FlatValue& value) {
-    return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
-  };
+  const auto repeats = [&](const FlatValue& value) { return isRepeatedReduction(flat, value); };
   const auto isWhole = [&](const FlatValue& value) {
     return value.reduced != 0 && !repeats(value);
   };
@@ -43,6 +42,10 @@ bool onlyRepeatsReductions(const FlatFusion& flat) {
 }
 
 }  // namespace
+
+bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value) {
+  return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
+}
 
 Traffic::Traffic(const FlatFusion& flat) : flat_(flat), accesses_(flat.accesses()) {
   const Expr innermost = flat.axes.empty() ? 0 : flat.axes.back();
@@ -179,7 +182,13 @@ double Traffic::lostToRuns(int64_t elements) const {
 double Traffic::cost(const Device& device, const Usage& usage) const {
   double moved = static_cast<double>(bytes()) + usage.extraBytes;
   for (const Access& access : accesses_) {
-    if (!usage.tiled && isScattered(access)) moved += 3.0 * static_cast<double>(access.bytes);
+    if (usage.tiled || !isScattered(access)) continue;
+    // Loads share sectors through the cache. A store sends one for each element, unless the rows
+    // are so short that a warp has several.
+    const bool wastesSectors =
+        access.isStore && flat_.estimate(only(count(flat_.axes) - 1)) >= kWarpSize;
+    const double times = wastesSectors ? kSectorBytes / elementBytes(access) : 4;
+    moved += (times - 1) * static_cast<double>(access.bytes);
   }
   // A small tensor's reduction that every row does again holds up the row's own work.
   if (onlyRepeatsReductions(flat_)) moved += static_cast<double>(bytes()) / 8;

@@ -56,6 +56,9 @@ class Traffic {
   int64_t mostElements_ = 0;
 };
 
+// Whether it reduces a smaller tensor, so that threads along the other axes each do it again.
+bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value);
+
 double launchCost(const Device& device);
 // The threads that the whole GPU holds at once.
 int64_t residentThreads(const Device& device);
