@@ -8,9 +8,10 @@ import collections
 import contextlib
 import itertools
 
+import backend_sweep
 import pytest
 import torch
-from helpers import DEVICE
+from helpers import DEVICE, assert_fused
 from op_calls import DTYPES, TABLE, Recorder, check
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
@@ -219,3 +220,11 @@ def test_what_eager_refuses_is_refused(op):
                     call.run(results)
                     pytest.fail(f"accepted {call}")
                 counts["refused as in eager"] += 1
+
+
+@pytest.mark.parametrize("name", ["eye", "nn.functional.avg_pool2d", "logaddexp"])
+def test_samples_through_the_backend(name):
+    with assert_fused():
+        calls, faults = backend_sweep.check_op(name, count=2)
+    assert calls > 0
+    assert faults == []
