@@ -1,11 +1,12 @@
 """compare(): the same call under eager, Inductor and the fuser."""
 
+import contextlib
 import copy
 import functools
 import json
 import time
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -207,6 +208,17 @@ def _waits_for_gpu(step: measure.Step) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def _uncached_casts() -> Iterator[None]:
+    """A weight in autocast's cache ties backward to the stream that cast it, so captures fail."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 def _find_device(call: _Call) -> torch.device:
     devices = {tensor.device for tensor in call.inputs()}
     if gpus := [device for device in devices if device.type == "cuda"]:
@@ -349,5 +361,5 @@ def compare(
     device = _find_device(call)
     backends = ["eager", "inductor", "fuser"] if inductor else ["eager", "fuser"]
     gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1):
+    with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1), _uncached_casts():
         return _compare(call, backends, options, device)

@@ -69,6 +69,13 @@ def test_every_kind_of_result_is_checked_and_counted_once(function, device):
     assert comparison.floor_bytes == 2 * 1024
 
 
+def test_under_autocast(device):
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).to(device)
+    with torch.autocast(device, torch.bfloat16), assert_fused():
+        assert torch_fuser.compare(module, torch.randn(4, 8, device=device))["fuser"].accurate
+        assert torch.is_autocast_cache_enabled()
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_with_inductor():
     x, weight = torch.randn(8192, 4096, device="cuda"), torch.randn(4096, device="cuda")

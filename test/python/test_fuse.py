@@ -147,6 +147,25 @@ def test_a_language_model_takes_new_sizes_and_keeps_its_result_class(device, tmp
     torch.testing.assert_close(actual.last_hidden_state, expected.last_hidden_state)
 
 
+def test_attention_has_gradients(device):
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q).tanh()
+
+    q = torch.randn(2, 2, 6, 16, device=device, requires_grad=True)
+    fused = torch_fuser.fuse(symbolic_trace(attend), [q])
+    torch.testing.assert_close(*(torch.autograd.grad(f(q).sum(), q) for f in (fused, attend)))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@torch.no_grad()
+def test_an_lstms_states_have_eagers_shapes(device):
+    # In float32 the CPU would take another path than the GPU.
+    module, x = torch.nn.LSTM(8, 8, 2).to(device).double(), torch.randn(3, 1, 8).to(device).double()
+    fused = torch_fuser.fuse(torch.export.export(module, (x,)), [x])
+    with assert_fused():
+        torch.testing.assert_close(fused(x), module(x))
+
+
 def test_dropout_in_training(device):
     module = symbolic_trace(torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.ReLU()))
     fused = torch_fuser.fuse(module, [torch.ones(5, 16, device=device)])

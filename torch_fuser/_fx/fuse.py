@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
+from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.overrides import TorchFunctionMode
 
 from torch_fuser._containers import Containers, is_plain
 from torch_fuser._fx.assumptions import assert_distinct, assert_like_examples, reads_after_writes
@@ -71,6 +73,26 @@ def _detaching_no_grad_blocks(module: GraphModule) -> Iterator[None]:
         yield
 
 
+class _LstmStates(TorchFunctionMode):
+    """PyTorch's decomposition of an LSTM gives the last states an extra axis."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.lstm, aten.lstm.input):
+            return result
+        output, *states = result
+        return output, *(state.squeeze(1) if state.dim() == 4 else state for state in states)
+
+
+def _allow_backward(graph: Graph) -> None:
+    """Traced without gradients, attention would not compute the statistic that backward reads."""
+    for node in graph.nodes:
+        parameters = node.target._schema.arguments if isinstance(node.target, OpOverload) else ()
+        for position, parameter in enumerate(parameters):
+            if parameter.name == "compute_log_sumexp":
+                node.update_arg(position, True)
+
+
 def _accept_any_strides(graph: Graph, options: Options) -> None:
     """A reshape was traced as a view, which it need not be for an input with other strides."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -101,7 +123,8 @@ def _fuse(
         count = len(arguments) - len(keywords)
         named = dict(zip(keywords, arguments[count:]))
         tensors = dict(zip(state, values))
-        result = torch.func.functional_call(module, tensors, arguments[:count], named)
+        with _LstmStates():
+            result = torch.func.functional_call(module, tensors, arguments[:count], named)
         results, layout = pytree.tree_flatten(result)
         output_layouts.append(layout)
         return results
@@ -110,6 +133,7 @@ def _fuse(
         traced = trace(flat, [*fake_state, *fakes], mode)
     hazards = reads_after_writes(traced.graph)
     rewrite(traced, options)
+    _allow_backward(traced.graph)
     _accept_any_strides(traced.graph, options)
     fused = fuse_graph(traced, options).graph
 
