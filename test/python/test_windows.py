@@ -37,11 +37,20 @@ def test_nothing_is_left_to_pytorch(name, device):
     assert_like_eager(function, [x])
 
 
-@pytest.mark.parametrize("name", ["overlapping", "adaptive"])
+@pytest.mark.parametrize("name", ["a row left over", "adaptive"])
 def test_channels_last_in_16_bits(name, device):
     x = random(2, 8, 7, 10, device=device, dtype=torch.bfloat16, grad=False)
     x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
     assert_like_eager(lambda x: FUSED[name](x * 2), [x])
+
+
+def test_padded_channels_last_pooling_has_the_gradient_of_row_major_pooling(device):
+    """Eager's CUDA kernel for it forgets the padding."""
+    x = random(2, 8, 7, 10, device=device)
+    turned = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    with assert_fused():
+        actual = results_and_gradients(compiled(FUSED["overlapping"]), [turned])
+    torch.testing.assert_close(actual, results_and_gradients(FUSED["overlapping"], [x]))
 
 
 @pytest.mark.parametrize("name", ["strided", "adaptive", "unfold", "reflect", "replicate"])

@@ -51,7 +51,8 @@ def _averaged(sums: Tensor, axes: list[Axis], counts_padding: bool, divisor: int
         if max(axis.margins()) <= slack:
             whole *= axis.side
             continue
-        starts = torch.arange(axis.windows, device=sums.device) * axis.stride - axis.padding
+        windows = torch.arange(axis.windows, device=sums.device, dtype=torch.int32)
+        starts = windows * axis.stride - axis.padding
         lengths = (starts + axis.side).clamp(max=axis.pixels + slack) - starts.clamp(min=-slack)
         sums = sums * _along(lengths.to(sums.dtype).reciprocal(), dim)
     return sums if whole == 1 else sums * (1 / whole)

@@ -1,21 +1,17 @@
 """torch_fuser.fuse: FX in, FX out."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.overrides import TorchFunctionMode
 
 from torch_fuser._containers import Containers, is_plain
 from torch_fuser._fx.assumptions import assert_distinct, assert_like_examples, reads_after_writes
-from torch_fuser._fx.nodes import RESHAPES, aten, base_of, is_fusible
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.trace import (
     errors_unlogged,
@@ -23,6 +19,12 @@ from torch_fuser._fx.trace import (
     new_fake_mode,
     trace,
     with_symbols_if_possible,
+)
+from torch_fuser._fx.trace_repairs import (
+    LstmStates,
+    accept_any_strides,
+    allow_backward,
+    detaching_no_grad_blocks,
 )
 from torch_fuser._options import Options, parse_options
 
@@ -55,55 +57,6 @@ def _add_inputs(graph: Graph, names: list[str], inputs: Sequence[Any]) -> list[N
     return leaves
 
 
-@contextlib.contextmanager
-def _detaching_no_grad_blocks(module: GraphModule) -> Iterator[None]:
-    """A trace does not record the grad mode, so gradients would flow through these blocks."""
-
-    def detach(_block: Any, _args: Any, results: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, results)
-
-    with contextlib.ExitStack() as hooks:
-        for part in module.modules():
-            for node in part.graph.nodes if isinstance(part, GraphModule) else ():
-                if node.op == "call_function" and "wrap_with_set_grad_enabled" in str(node.target):
-                    is_enabled, block = node.args[:2]
-                    if not is_enabled:
-                        hook = part.get_submodule(block.target).register_forward_hook(detach)
-                        hooks.enter_context(hook)
-        yield
-
-
-class _LstmStates(TorchFunctionMode):
-    """PyTorch's decomposition of an LSTM gives the last states an extra axis."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.lstm, aten.lstm.input):
-            return result
-        output, *states = result
-        return output, *(state.squeeze(1) if state.dim() == 4 else state for state in states)
-
-
-def _allow_backward(graph: Graph) -> None:
-    """Traced without gradients, attention would not compute the statistic that backward reads."""
-    for node in graph.nodes:
-        parameters = node.target._schema.arguments if isinstance(node.target, OpOverload) else ()
-        for position, parameter in enumerate(parameters):
-            if parameter.name == "compute_log_sumexp":
-                node.update_arg(position, True)
-
-
-def _accept_any_strides(graph: Graph, options: Options) -> None:
-    """A reshape was traced as a view, which it need not be for an input with other strides."""
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written = {write.args[0] for write in writes}
-    for node in graph.nodes:
-        if node.target in RESHAPES:
-            base = base_of(node)
-            if base not in written and not is_fusible(base, options):
-                node.target = aten.reshape.default
-
-
 def _fuse(
     module: GraphModule, inputs: Sequence[Any], options: Options, symbolic: bool
 ) -> GraphModule:
@@ -123,18 +76,18 @@ def _fuse(
         count = len(arguments) - len(keywords)
         named = dict(zip(keywords, arguments[count:]))
         tensors = dict(zip(state, values))
-        with _LstmStates():
+        with LstmStates():
             result = torch.func.functional_call(module, tensors, arguments[:count], named)
         results, layout = pytree.tree_flatten(result)
         output_layouts.append(layout)
         return results
 
-    with _detaching_no_grad_blocks(module):
+    with detaching_no_grad_blocks(module):
         traced = trace(flat, [*fake_state, *fakes], mode)
     hazards = reads_after_writes(traced.graph)
     rewrite(traced, options)
-    _allow_backward(traced.graph)
-    _accept_any_strides(traced.graph, options)
+    allow_backward(traced.graph)
+    accept_any_strides(traced.graph, options)
     fused = fuse_graph(traced, options).graph
 
     graph = Graph()

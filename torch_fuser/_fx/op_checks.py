@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-# PyTorch lets these read a traced tensor's memory, which holds nothing.
+# During a trace these would read memory that holds nothing, even for a captured tensor.
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _DETACHING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
@@ -22,7 +22,7 @@ class _Watcher(TorchFunctionMode):
         self._name = name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXPORTS and is_fake(args[0]):
+        if func in _EXPORTS:
             raise RuntimeError(
                 f"@torch_fuser.op: {self._name} hands a tensor to another library, through "
                 f"{func.__name__}. Only PyTorch's ops can be traced."
