@@ -177,6 +177,27 @@ def gray(x: Tensor, weight: Tensor) -> Tensor:
     return (x * weight).sum(-1)
 
 
+def attention_pool(x: Tensor, scores: Tensor) -> Tensor:
+    return (x * scores.softmax(1)[..., None]).sum(1)
+
+
+def complex_rope(x: Tensor, turns: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.view_as_complex(turns)[:, None]).flatten(-2).to(x.dtype)
+
+
+def class_token(patches: Tensor, token: Tensor, positions: Tensor) -> Tensor:
+    return torch.cat([token.expand(len(patches), 1, -1), patches.flatten(2).mT], 1) + positions
+
+
+def reflect(x: Tensor) -> Tensor:
+    return F.pad(F.leaky_relu(x, 0.2), (1, 1, 1, 1), mode="reflect")
+
+
+def smooth(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x
+
+
 def _input(*shape: int, dtype: torch.dtype = BF16, **settings: Any) -> Input:
     """At test size the first axis is cut down, unless it is a table's."""
     small = (
@@ -268,4 +289,9 @@ FURTHER_WORKLOADS: list[Workload] = [
     *_both("unit_vectors_3", unit_vectors, _input(10_000_000, 3, dtype=F32)),
     *_forward("gray", gray, _input(400, 224, 224, 3), _input(3)),
     *_both("softmax_2", reference.softmax, _input(30_000_000, 2)),
+    *_both("attention_pool", attention_pool, _input(512, 200, 512), _input(512, 200)),
+    *_both("complex_rope", complex_rope, _HEADS, _input(4096, 64, 2, dtype=F32, grad=False)),
+    *_both("class_token", class_token, _input(256, 768, 14, 14), _input(768), _input(1, 197, 768)),
+    *_both("reflect", reflect, _input(16, 128, 128, 128)),
+    *_both("smooth", smooth, _input(128, 128, 56, 56)),
 ]

@@ -240,11 +240,11 @@ class _Reference:
             for index, (old, new) in enumerate(zip(call.inputs(), own.inputs()))
             if measure.has_changed(old, new) and not any(new.is_set_to(r) for r in returned)
         ]
-        # Later steps may write to them again.
-        self.results = [result.clone() for result in self.with_writes(returned, own)]
+        results = self.with_writes(returned, own)
+        self.results = [result.clone() for result in results]  # later steps may write to them
         self.cotangents = step.cotangents
         reads = call.inputs() * (2 if call.backward else 1)
-        self.floor_bytes = measure.count_bytes([*reads, *self.results, *(self.cotangents or [])])
+        self.floor_bytes = measure.count_bytes([*reads, *results, *(self.cotangents or [])])
         with _OpCounter() as self.counts:
             step()
         is_random = measure.draws_random_numbers(step, device)

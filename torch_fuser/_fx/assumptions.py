@@ -1,5 +1,6 @@
 """Assertions of what a trace assumed, so that other inputs raise instead of going wrong."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch_fuser._fx.nodes import aten, is_tensor, readers
 
 _ADVICE = "Call torch_fuser.fuse again with inputs like these."
+_MOST_PAIRS = 64  # an optimizer's step has thousands, and every call would check them
 
 
 def assert_like_examples(graph: Graph, leaves: list[Node], fakes: list[Any], shapes: Any) -> None:
@@ -53,10 +55,10 @@ def assert_like_examples(graph: Graph, leaves: list[Node], fakes: list[Any], sha
 
 
 def reads_after_writes(traced: Graph) -> list[tuple[int, int]]:
-    """Pairs of inputs, of which the second is read after the first is written."""
+    """The first few pairs of inputs of which the second is read after the first is written."""
     inputs = traced.find_nodes(op="placeholder")
     position = {node: index for index, node in enumerate(traced.nodes)}
-    writes = traced.find_nodes(op="call_function", target=aten.copy_.default)
+    writes = dict.fromkeys(traced.find_nodes(op="call_function", target=aten.copy_.default))
     # Every write is made at the graph's end, so its place is where its value is computed.
     places = {write.args[0]: position[write.args[1]] for write in writes}
     last_reads = {
@@ -65,12 +67,13 @@ def reads_after_writes(traced: Graph) -> list[tuple[int, int]]:
         if writes and is_tensor(node)
     }
     number = {node: index for index, node in enumerate(inputs)}
-    return [
+    pairs = (
         (number[written], number[other])
         for written, place in places.items()
         for other, last_read in last_reads.items()
         if other is not written and last_read > place
-    ]
+    )
+    return list(itertools.islice(pairs, _MOST_PAIRS))
 
 
 def assert_distinct(graph: Graph, written: Node, other: Node) -> None:
