@@ -227,7 +227,8 @@ void shareDivisors(FlatFusion& flat) {
     if (value.op.kind != OpKind::Math || value.op.math != Math::Div) continue;
     const FlatValue& divisor = flat.values[value.operands[1]];
     const bool alongRow = (value.axes & ~divisor.axes & innermost) != 0;
-    const bool alongColumn = (value.axes & reduced) != 0 && (divisor.axes & reduced) == 0;
+    const bool alongColumn = (divisor.axes & innermost) != 0 && (value.axes & reduced) != 0 &&
+                             (divisor.axes & reduced) == 0;
     if (computeType(value.type.dtype) == DType::Float && divisor.op.kind != OpKind::Constant &&
         (alongRow || alongColumn)) {
       value.op.math = Math::SharedDiv;

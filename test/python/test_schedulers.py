@@ -263,6 +263,16 @@ def test_a_columns_divisor_is_inverted_once(device):
     assert "divideByShared" in source
 
 
+def test_a_rows_mean_of_symbolic_width_is_a_plain_division(device, monkeypatch, capfd):
+    """A reciprocal would cost the backward of a norm the registers for a second block."""
+    monkeypatch.setenv("TORCH_FUSER_DEBUG", "cuda")
+    inputs = [random(*shape, device=device) for shape in ((46, 136), (136,), (136,))]
+    assert_like_eager(layer_norm, inputs, compiled(layer_norm, dynamic=True))
+    printed = "".join(capfd.readouterr())
+    assert printed.count("FUSER_KERNEL(") >= 2
+    assert "divideByShared" not in printed
+
+
 def test_rotate_half_is_one_more_vector_load(device):
     inputs = [random(64, 32, device=device, dtype=BF16, grad=False)]
     (source,) = check(lambda x: x + rotate_half(x), inputs, ["resize"])
