@@ -105,6 +105,8 @@ def make_input(spec, device):
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager(name, dynamic, device):
+    if (name, device, torch.__version__[:5]) == ("group_norm_channels_last", "cpu", "2.14."):
+        pytest.xfail("this PyTorch traces it with other strides than its CPU kernel gives")
     function, *specs = CASES[name]
     inputs = [make_input(spec, device) for spec in specs]
     assert_like_eager(function, inputs, compiled(function, dynamic=dynamic))

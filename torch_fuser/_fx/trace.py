@@ -87,7 +87,8 @@ def _functional(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 def trace(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
     """`function` takes the fakes and returns a list. Writes to them come last, as copies."""
     with mode, enable_python_dispatcher(), torch.no_grad(), inlining_ops():
-        module: GraphModule = make_fx(_functional(function))(*fakes)
+        # Without a table of decompositions, newer releases drop each `detach`.
+        module: GraphModule = make_fx(_functional(function), {})(*fakes)
     return module
 
 
