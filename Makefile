@@ -33,7 +33,7 @@ INSTALL_TOOLS = $(BIN)/python -m pip install --ignore-installed
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -c 'import torch' 2> /dev/null || $(BIN)/python -m pip install 'torch==2.11.*'
-	$(BIN)/python -m pip install 'setuptools>=70.1' numpy
+	$(BIN)/python -m pip install torch 'setuptools>=70.1' numpy  # torch limits setuptools
 	$(INSTALL_TOOLS) 'cmake>=3.25' ninja
 	$(MAKE) build
 	MAX_JOBS=$(JOBS) $(BIN)/python -m pip install --no-build-isolation --editable .
