@@ -11,7 +11,7 @@ import statistics
 from benchmarks import common, workload_job
 from benchmarks.further_workloads import FURTHER_WORKLOADS
 from benchmarks.workloads import WORKLOADS, Workload
-from torch_fuser._measure import format_table
+from torch_fuser._inspect.measure import format_table
 
 
 def _mean_row(title: str, workloads: list[Workload], record: common.Record) -> dict[str, str]:

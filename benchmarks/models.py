@@ -24,7 +24,7 @@ import torch_fuser
 from benchmarks import common
 from benchmarks.model_zoo import FURTHER_MODELS, MODELS
 from benchmarks.workers import Job, Result, run_jobs
-from torch_fuser import _measure as measure
+from torch_fuser._inspect import measure
 
 _ALL = MODELS | FURTHER_MODELS
 

@@ -21,7 +21,7 @@ import torch_fuser
 from benchmarks import common
 from benchmarks.workers import Job
 from benchmarks.workloads import rms_norm
-from torch_fuser import _measure as measure
+from torch_fuser._inspect import measure
 
 Inputs = tuple[torch.Tensor, torch.Tensor]
 

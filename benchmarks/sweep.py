@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import common, workload_job
 from benchmarks.workloads import Input, Workload, layer_norm, rms_norm, softmax
-from torch_fuser._measure import format_table
+from torch_fuser._inspect.measure import format_table
 
 VECTORS = {rms_norm: 1, layer_norm: 2, softmax: 0}  # how many each takes beside the rows
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}

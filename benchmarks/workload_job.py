@@ -13,7 +13,7 @@ import torch_fuser
 from benchmarks import common
 from benchmarks.workers import Job, Result, run_jobs
 from benchmarks.workloads import Workload
-from torch_fuser import _measure as measure
+from torch_fuser._inspect import measure
 
 
 def _step(

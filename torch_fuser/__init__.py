@@ -2,11 +2,12 @@
 
 from torch_fuser import _backend, ops
 from torch_fuser import _fake as _fake
-from torch_fuser._api import explain, fuse
-from torch_fuser._compare import Comparison, compare
+from torch_fuser._fuse.api import fuse
 from torch_fuser._fusion.fusion import Fusion
-from torch_fuser._op import op
-from torch_fuser._report import Report
+from torch_fuser._inspect.api import explain
+from torch_fuser._inspect.compare import Comparison, compare
+from torch_fuser._inspect.report import Report
+from torch_fuser._op.op import op
 from torch_fuser._script import cmake_prefix_path, disable, enable, enabled
 from torch_fuser._stats import Stats, stats
 

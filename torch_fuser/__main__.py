@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     cache.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
     given = parser.parse_args(arguments)
     if given.command == "demo":
-        from torch_fuser._demo import run_demo
+        from torch_fuser._inspect.demo import run_demo
 
         run_demo()
     elif given.command == "info":

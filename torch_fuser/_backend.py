@@ -19,8 +19,8 @@ def backend(
 ) -> Callable[..., Any]:
     from torch._dynamo.utils import flatten_graph_inputs
 
-    from torch_fuser._fx.attention import simplify_masks
     from torch_fuser._fx.autograd import compile_graph, trace_and_compile
+    from torch_fuser._fx.optimize.attention import simplify_masks
 
     settings = parse_options(mode, options)
     if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
@@ -30,7 +30,7 @@ def backend(
         return flat
     cuda_graphs = None
     if settings.cuda_graphs and torch.cuda.is_available():
-        from torch_fuser._fx.cuda_graphs import CudaGraphs
+        from torch_fuser._fx.execute.cuda_graphs import CudaGraphs
 
         cuda_graphs = CudaGraphs()
 

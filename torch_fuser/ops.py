@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_fuser._op import op
+from torch_fuser._op.op import op
 
 __all__ = ["add_rms_norm", "cross_entropy", "layer_norm", "rms_norm", "rope", "softmax", "swiglu"]
 

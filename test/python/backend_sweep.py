@@ -58,7 +58,7 @@ def _fault(backend, function, tensors, expected, is_random, dynamic):
 
 def check_sample(info, sample, dynamic=False):
     """What is wrong with our backend's result, or None."""
-    from torch_fuser._measure import draws_random_numbers
+    from torch_fuser._inspect.measure import draws_random_numbers
 
     leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]

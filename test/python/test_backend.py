@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from workloads import rms_norm
 
 import torch_fuser
-from torch_fuser._fx.min_cut import cheapest_cut
+from torch_fuser._fx.training.min_cut import cheapest_cut
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_excluded_ops_stay_unfused(device):
 
 
 def test_check_passes_right_kernels_and_names_a_wrong_one(device):
-    from torch_fuser._fx.check import run_and_check
+    from torch_fuser._fx.execute.check import run_and_check
 
     inputs = [random(4, 32, device=device), random(32, device=device)]
     assert_like_eager(rms_norm, inputs, compiled(rms_norm, options={"check": True}))
@@ -474,7 +474,7 @@ class TestLibraryCalls:
         return [(event.name, event.input_shapes) for event in profile.events()]
 
     def test_odd_products_are_padded(self, device, monkeypatch):
-        monkeypatch.setattr("torch_fuser._fx.library_ops.MIN_PADDED_SIDE", 16)
+        monkeypatch.setattr("torch_fuser._fx.optimize.library_ops.MIN_PADDED_SIDE", 16)
 
         def head(x, weight):
             logits = F.linear(x, weight)

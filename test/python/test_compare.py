@@ -9,7 +9,7 @@ from torch.jit._script import script
 
 import torch_fuser
 from benchmarks.workloads import rms_norm
-from torch_fuser._measure import Accuracy, StayInFloat64, Timing, are_identical, count_bytes
+from torch_fuser._inspect.measure import Accuracy, StayInFloat64, Timing, are_identical, count_bytes
 
 
 def test_a_function_forward_and_backward(device, tmp_path):

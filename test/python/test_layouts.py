@@ -8,8 +8,8 @@ from helpers import assert_fused, assert_same_layout
 from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
-from torch_fuser._fx import layouts
-from torch_fuser._fx.nodes import has_order
+from torch_fuser._fx.graph.nodes import has_order
+from torch_fuser._fx.optimize import layouts
 
 CHANNELS_LAST = torch.channels_last
 

@@ -102,7 +102,8 @@ def test_ten_times_the_layers_cost_at_most_twelve_times_as_much(monkeypatch):
     """Our share of a Llama's first training step: the passes, the plans and NVRTC."""
     import transformers as hf
 
-    from torch_fuser._fx import autograd, explain
+    from torch_fuser._fx import autograd
+    from torch_fuser._inspect import explain
 
     spent = []
 

@@ -11,20 +11,20 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torch_fuser._fx.absent_gradients import (
+from torch_fuser._fx.execute.plans import plan_calls
+from torch_fuser._fx.execute.regions import FusedGraph
+from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
+from torch_fuser._fx.graph.simplify import remove_identities
+from torch_fuser._fx.patches.inlining import inlining_ops
+from torch_fuser._fx.patches.upsampling import upsampling_whole
+from torch_fuser._fx.pipeline import fuse_graph, rewrite
+from torch_fuser._fx.training.partition import partition
+from torch_fuser._fx.training.unmaterialized import (
     compile_on_demand,
-    may_be_absent,
+    may_be_unmaterialized,
     without_zero_gradients,
 )
-from torch_fuser._fx.partition import partition
-from torch_fuser._fx.pipeline import fuse_graph, rewrite
-from torch_fuser._fx.plans import plan_calls
-from torch_fuser._fx.regions import FusedGraph
-from torch_fuser._fx.runner import BoxedFunction, boxed, make_runner
-from torch_fuser._fx.simplify import remove_identities
-from torch_fuser._fx.upsampling import upsampling_whole
 from torch_fuser._library import native
-from torch_fuser._op import inlining_ops
 from torch_fuser._options import Options
 
 # Takes a fused graph, the module with its constants, and "inference", "forward" or "backward".
@@ -60,9 +60,9 @@ def trace_and_compile(
     module: torch.nn.Module, inputs: Sequence[Any], options: Options, finish: Finisher
 ) -> Callable[..., Any]:
     # Whether backward gets None in place of gradients that are all zeros.
-    is_lean = False
+    skips_zeros = False
     has_subclasses = any(map(is_traceable_wrapper_subclass, inputs))
-    can_be_lean = not (options.cuda_graphs or options.offline or has_subclasses)
+    can_skip_zeros = not (options.cuda_graphs or options.offline or has_subclasses)
 
     def compile_module(kind: str, traced: GraphModule) -> BoxedFunction:
         try:
@@ -81,15 +81,17 @@ def trace_and_compile(
     @torch.compiler.disable
     def compile_backward(traced: GraphModule, _: Any) -> BoxedFunction:
         compile_variant = functools.partial(compile_module, "backward")
-        return compile_on_demand(traced, compile_variant) if is_lean else compile_variant(traced)
+        return (
+            compile_on_demand(traced, compile_variant) if skips_zeros else compile_variant(traced)
+        )
 
     def split(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-        nonlocal is_lean
+        nonlocal skips_zeros
         with _our_work(options):
             remove_identities(joint.graph)
             rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
-        is_lean = can_be_lean and may_be_absent(backward.graph)
+        skips_zeros = can_skip_zeros and may_be_unmaterialized(backward.graph)
         return forward, backward
 
     # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
@@ -113,4 +115,4 @@ def trace_and_compile(
             )
     except _PassError:
         return module.forward
-    return without_zero_gradients(compiled) if is_lean else compiled
+    return without_zero_gradients(compiled) if skips_zeros else compiled

@@ -3,29 +3,29 @@
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
-from torch_fuser._fx.average_pooling import rewrite_average_pooling
-from torch_fuser._fx.borders import rewrite_borders
-from torch_fuser._fx.complex_numbers import rewrite_complex_products
-from torch_fuser._fx.decompose import decompose
-from torch_fuser._fx.layouts import keep_channels_last
-from torch_fuser._fx.library_ops import forget_pooled_inputs, pad_products, split_biases
-from torch_fuser._fx.losses import rewrite_cross_entropy
-from torch_fuser._fx.max_pooling import rewrite_max_pooling
-from torch_fuser._fx.mutation import restore_writes
-from torch_fuser._fx.nodes import tensors_of
-from torch_fuser._fx.random import rewrite_random_ops
-from torch_fuser._fx.regions import FusedGraph, fuse_regions
-from torch_fuser._fx.resampling import rewrite_linear_gradients, rewrite_windows
-from torch_fuser._fx.rewrite import Rewriter
-from torch_fuser._fx.scatters import rewrite_scatters
-from torch_fuser._fx.simplify import (
+from torch_fuser._fx.decompose.average_pooling import rewrite_average_pooling
+from torch_fuser._fx.decompose.borders import rewrite_borders
+from torch_fuser._fx.decompose.complex_numbers import rewrite_complex_products
+from torch_fuser._fx.decompose.decompose import decompose
+from torch_fuser._fx.decompose.losses import rewrite_cross_entropy
+from torch_fuser._fx.decompose.max_pooling import rewrite_max_pooling
+from torch_fuser._fx.decompose.random import rewrite_random_ops
+from torch_fuser._fx.decompose.resampling import rewrite_linear_gradients, rewrite_windows
+from torch_fuser._fx.decompose.scatters import rewrite_scatters
+from torch_fuser._fx.decompose.strided import rewrite_strided
+from torch_fuser._fx.execute.mutation import restore_writes
+from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
+from torch_fuser._fx.graph.nodes import tensors_of
+from torch_fuser._fx.graph.rewrite import Rewriter
+from torch_fuser._fx.graph.simplify import (
     merge_duplicates,
     remove_dead_code,
     remove_idle_copies,
     shorten_views,
 )
-from torch_fuser._fx.sizes import compute_sizes_from_inputs
-from torch_fuser._fx.strided import rewrite_strided
+from torch_fuser._fx.graph.sizes import compute_sizes_from_inputs
+from torch_fuser._fx.optimize.layouts import keep_channels_last
+from torch_fuser._fx.optimize.library_ops import forget_pooled_inputs, pad_products, split_biases
 from torch_fuser._options import Options
 
 

@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from torch_fuser._op import inlining_ops
+from torch_fuser._fx.patches.inlining import inlining_ops
 
 T = TypeVar("T")
 

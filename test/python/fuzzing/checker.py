@@ -12,9 +12,9 @@ import torch_fuser
 from fuzzing.case import Call, Input, Ref, move
 from fuzzing.generator import EAGER_ERRORS
 from fuzzing.reference import NoReference, evaluate, same
-from torch_fuser._fx.nodes import is_dense
-from torch_fuser._fx.regions import RUN_IN_PLACE
-from torch_fuser._fx.runner import make_runner
+from torch_fuser._fx.execute.regions import RUN_IN_PLACE
+from torch_fuser._fx.execute.runner import make_runner
+from torch_fuser._fx.graph.nodes import is_dense
 from torch_fuser._options import Options
 
 use_device = torch_fuser._library.native.set_emulated_device

@@ -1,0 +1,149 @@
+"""Replaces composite ops, and ops that the table lacks, by ops that it has."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from torch_fuser._fx.decompose.losses import LOSSES
+from torch_fuser._fx.decompose.norms import NORMS
+from torch_fuser._fx.decompose.random import dropout_backward
+from torch_fuser._fx.graph.nodes import (
+    DTYPES,
+    HALF_DTYPES,
+    aten,
+    has_effects,
+    in_table,
+    is_random,
+    is_tensor,
+    is_view,
+    numel,
+    refusal,
+    tensors_of,
+    value,
+)
+from torch_fuser._fx.graph.rewrite import CONVERT, Function, Rewriter
+from torch_fuser._fx.patches.upsampling import UPSAMPLING
+
+
+def _eye(rows: int, columns: int | None = None, **settings: Any) -> torch.Tensor:
+    arange = functools.partial(torch.arange, device=settings.get("device"))
+    is_diagonal = arange(rows)[:, None] == arange(rows if columns is None else columns)
+    return is_diagonal.to(settings.get("dtype") or torch.get_default_dtype())
+
+
+_OURS: dict[Any, Function] = {
+    **NORMS,
+    **LOSSES,
+    aten.native_dropout_backward.default: dropout_backward,
+    aten.eye.default: _eye,
+    aten.eye.m: _eye,
+}
+# PyTorch can decompose these, but its own kernels for them are better.
+_LIBRARY_OPS = (
+    *(aten.addr, aten.baddbmm, aten.dot, aten.vdot, aten.mv, aten._euclidean_dist),
+    *(aten._scaled_dot_product_flash_attention_for_cpu, aten._embedding_bag, aten.isin),
+    *(aten.embedding_dense_backward, aten.im2col, aten.col2im, aten.avg_pool2d_backward),
+    *(aten.index_add, aten.index_copy, aten.index_fill, aten.unfold_backward),
+)
+_MORE_OPS = (
+    *(aten.linalg_vector_norm, aten.threshold, aten.hardtanh, aten.elu, aten.full_like),
+    *UPSAMPLING,
+)
+
+
+@functools.cache
+def _stock() -> dict[Any, Function]:
+    table = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_MORE_OPS)}
+    return {
+        op: function
+        for op, function in table.items()
+        if isinstance(op, OpOverload)
+        and op.overloadpacket not in _LIBRARY_OPS
+        and not in_table(op)
+        and not op._schema.is_mutable
+    }
+
+
+def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
+    """One element's share of a _foreach op."""
+    if name in ("addcmul", "addcdiv") and len(args) == 4:
+        return getattr(aten, name)(*args[:3], value=args[3])
+    if name in ("maximum", "minimum") and not isinstance(args[1], torch.Tensor):
+        name = "clamp_min" if name == "maximum" else "clamp_max"
+    return getattr(aten, "linalg_vector_norm" if name == "norm" else name)(*args, **kwargs)
+
+
+def _split_foreach(rewriter: Rewriter, node: Node) -> None:
+    """The steps of an optimizer then fuse for each parameter, instead of across parameters."""
+    assert isinstance(node.target, OpOverload)
+    name = node.target.overloadpacket.__name__.removeprefix("_foreach_")
+    has_scalars_in_tensor = name.startswith("addc") and node.target._overloadname == "Tensor"
+    if (
+        has_scalars_in_tensor
+        or not hasattr(aten, name)
+        or not isinstance(value(node), list | tuple)
+    ):
+        return
+    results = []
+    for index in range(len(value(node))):
+        args = [arg[index] if isinstance(arg, list | tuple) else arg for arg in node.args]
+        results.append(rewriter.call(node, _for_each, name, *args, **node.kwargs))
+    rewriter.replace(node, results)
+
+
+def _is_fully_supported(traced: Graph) -> bool:
+    for node in traced.nodes:
+        if node.op == "get_attr":
+            return False
+        if isinstance(node.target, OpOverload) and not in_table(node.target):
+            return False
+        # Some compute in a dtype that neither we nor PyTorch's own kernels take.
+        if any(tensor.dtype not in DTYPES for tensor in tensors_of(node)):
+            return False
+    return True
+
+
+def _relax_casts(traced: Graph) -> None:
+    """PyTorch's decompositions end with a cast that would round where the op itself need not."""
+    for node in traced.find_nodes(op="call_function", target=aten._to_copy.default):
+        if set(node.kwargs) == {"dtype"} and value(node).dtype in HALF_DTYPES:
+            node.target, node.args, node.kwargs = CONVERT, (node.args[0], value(node).dtype), {}
+
+
+def _apply_stock(rewriter: Rewriter, node: Node) -> None:
+    assert isinstance(node.target, OpOverload)
+    traced, inputs = rewriter.trace(node.target, node.args, node.kwargs, _stock())
+    if _is_fully_supported(traced):
+        _relax_casts(traced)
+        rewriter.replace(node, rewriter.insert(node, traced, inputs))
+
+
+def _is_candidate(node: Node, rewriter: Rewriter) -> bool:
+    return (
+        isinstance(node.target, OpOverload)
+        and not (is_view(node) or has_effects(node) or is_random(node))
+        and all(numel(tensor) > 0 for tensor in tensors_of(node)[:1])
+        and all(is_tensor(user) or value(user) is None for user in _getitems(node))
+        and not refusal(node, rewriter.options)
+    )
+
+
+def _getitems(node: Node) -> list[Node]:
+    return [] if is_tensor(node) else list(node.users)
+
+
+def decompose(rewriter: Rewriter) -> None:
+    for node in rewriter.graph.nodes:
+        if str(node.target).startswith("aten._foreach_") and _is_candidate(node, rewriter):
+            _split_foreach(rewriter, node)
+    for node in rewriter.graph.nodes:
+        if node.target in _OURS and _is_candidate(node, rewriter):
+            results = rewriter.call(node, _OURS[node.target], *node.args, **node.kwargs)
+            rewriter.replace(node, results)
+    for node in rewriter.graph.nodes:
+        if node.target in _stock() and _is_candidate(node, rewriter):
+            _apply_stock(rewriter, node)

@@ -1,0 +1,114 @@
+"""Turns the copies that end a functionalized graph back into writes of what changed.
+
+new = slice_scatter(cache, keys, 2, 7, 8)        copy_(slice(cache, 2, 7, 8), keys)
+out = attention(q, new)                    =>    out = attention(q, cache)
+copy_(cache, new)
+"""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from torch_fuser._fx.graph.nodes import aten, base_of, is_view, readers, value
+from torch_fuser._fx.graph.simplify import remove_dead_code
+
+_VIEW_OF_SCATTER = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.scatter.src: aten.scatter_.src,
+}
+
+
+def _call(graph: Graph, target: Any, args: Any, kwargs: Any = None) -> Node:
+    node = graph.call_function(target, tuple(args), kwargs)
+    with value(args[0]).fake_mode:
+        is_write = target._schema.is_mutable
+        node.meta["val"] = value(args[0]) if is_write else target(*map_arg(args, value))
+    return node
+
+
+def _is_view_of(node: Any, view: Node) -> bool:
+    """Whether the node takes the same views of the same tensor."""
+    while node is not view:
+        if not isinstance(node, Node) or not is_view(view) or node.target is not view.target:
+            return False
+        if node.args[1:] != view.args[1:]:
+            return False
+        node, view = node.args[0], view.all_input_nodes[0]
+    return True
+
+
+def _write(graph: Graph, destination: Node, source: Any) -> None:
+    """Emits `destination.copy_(source)`, narrowed to the part in which the two differ."""
+    while source.args and _is_view_of(source.args[0], destination):
+        if source.target in _VIEW_OF_SCATTER and not source.kwargs:
+            view = _VIEW_OF_SCATTER[source.target]
+            destination = _call(graph, view, (destination, *source.args[2:]))
+            source = source.args[1]
+        elif source.target is aten.copy.default:
+            source = source.args[1]
+            break
+        else:
+            break
+    _call(graph, aten.copy_.default, (destination, source))
+
+
+def _updates(write: Node) -> list[Node]:
+    """The chain of partial updates that leads from the destination to the source, if one does."""
+    chain: list[Node] = []
+    node: Any = write.args[1]
+    while node.target in _VIEW_OF_SCATTER or node.target in _IN_PLACE:
+        chain.append(node)
+        node = node.args[0]
+    return chain[::-1] if node is write.args[0] else []
+
+
+def _can_update_in_place(write: Node, updates: list[Node], position: dict[Node, int]) -> bool:
+    """Each version of the tensor must be done with when the next one is made."""
+    for old, update in zip([write.all_input_nodes[0], *updates], updates):
+        if any(r is not write and position.get(r, 0) > position[update] for r in readers(old)):
+            return False
+        operands: list[Node] = []
+        map_arg((update.args[1:], update.kwargs), operands.append)
+        if any(base_of(operand) is old for operand in operands):
+            return False
+    is_returned = any(reader.op == "output" for reader in readers(updates[-1]))
+    return not is_returned and value(updates[-1]).stride() == value(write.args[0]).stride()
+
+
+def restore_writes(graph: Graph) -> None:
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    position = {node: index for index, node in enumerate(graph.nodes)} if writes else {}
+    for write in writes:
+        destination, source = write.args[:2]
+        # The graph's output, being last, sees every write either way.
+        others = [r for r in readers(destination) if r is not write and r.op != "output"]
+        updates = _updates(write)
+        if destination.op != "placeholder" or base_of(source).op == "placeholder":
+            pass
+        elif updates and _can_update_in_place(write, updates, position):
+            for update in updates:
+                with graph.inserting_before(update):
+                    if update.target in _IN_PLACE:
+                        _call(graph, _IN_PLACE[update.target], update.args, update.kwargs)
+                    else:
+                        _write(graph, destination, update)
+                update.replace_all_uses_with(destination)
+            write.replace_all_uses_with(destination)
+            graph.erase_node(write)
+            continue
+        elif all(node in position for node in others):
+            # As early as it can be, the write joins the region that computes its value.
+            last = max([source, *others], key=position.__getitem__)
+            if position[last] < position[write]:
+                last.append(write)
+                position[write] = position[last]
+        write.replace_all_uses_with(destination)
+    if writes:
+        remove_dead_code(graph)

@@ -1,0 +1,74 @@
+"""Compiles all the programs of a graph at once, from their fake inputs.
+
+Otherwise the first call would compile them one after another, as it reaches them.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, Node
+from torch.utils._python_dispatch import _disable_current_modes
+from tqdm import tqdm
+
+from torch_fuser._fx.execute.regions import operands_of, program_calls
+from torch_fuser._fx.graph.nodes import hint, tensors_of, value
+from torch_fuser._library import native
+
+_QUIET_SECONDS = 2  # before a progress bar appears
+
+
+def _describe(node: Node, device: torch.device) -> tuple[Any, ...]:
+    tensor = value(node)
+    sizes, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
+    return tensor.dtype, sizes, strides, hint(tensor.storage_offset()), tensor.device != device
+
+
+def _stand_in(dtype: torch.dtype, sizes: Any, strides: Any, offset: int, on_host: bool) -> Any:
+    if on_host:
+        return torch.ones(sizes, dtype=dtype, device="cpu")
+    extent = offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(sizes, strides))
+    return torch.empty(extent, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+def _signature(call: Node) -> tuple[Any, ...]:
+    program, written, tensors, scalars = operands_of(call)
+    device = (tensors_of(call) or tensors_of(written[0]))[0].device
+    written, tensors = (tuple(_describe(n, device) for n in group) for group in (written, tensors))
+    # A literal is a stream of random numbers, whose value changes no kernel.
+    numbers = tuple(hint(value(item)) if isinstance(item, Node) else 2 for item in scalars)
+    return program, written, tensors, numbers, device
+
+
+def plan_calls(graph: Graph, offline_device: str | None = None) -> dict[Node, Any]:
+    """For each call of a program, the reports of its kernels or the error that stopped them."""
+    signatures = {call: _signature(call) for call in program_calls(graph)}
+    distinct = list(dict.fromkeys(signatures.values()))
+
+    def plan(signature: tuple[Any, ...]) -> Any:
+        program, *groups, scalars, device = signature
+        with unset_fake_temporarily(), _disable_current_modes():
+            written, tensors = ([_stand_in(*tensor) for tensor in group] for group in groups)
+        ordinal = device.index if device.type == "cuda" else None
+        try:
+            return native.plan_call(program, written, tensors, scalars, ordinal, offline_device)
+        except (RuntimeError, ValueError) as error:
+            return error
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "torch_fuser") as pool:
+        try:
+            progress = tqdm(
+                pool.map(plan, distinct),
+                desc="torch_fuser: compiling",
+                total=len(distinct),
+                unit="region",
+                leave=False,
+                disable=None,
+                delay=_QUIET_SECONDS,
+            )
+            plans = dict(zip(distinct, progress))
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
+    return {call: plans[signature] for call, signature in signatures.items()}

@@ -1,0 +1,1 @@
+"""Questions about an ATen graph, and the tools that rewrite one."""

@@ -1,0 +1,1 @@
+"""Passes that make the extern kernels cheaper: attention, matmuls and convolutions."""

@@ -1,0 +1,157 @@
+"""Keeps attention on PyTorch's fastest kernels. It runs on Dynamo's graph, before one is chosen.
+
+While being traced, model code cannot look at a mask's values, so it builds a mask that in eager it
+would have left out. With any mask, flash attention is ruled out; with one that is expanded along
+its last axis, so are the other fused kernels, and the whole score matrix is stored.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_fuser._fx.graph.nodes import aten, hint
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_PURE_MODULES = ("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._C._nn")
+
+
+class _NotConstantError(Exception):
+    pass
+
+
+class _OnlyPureOps(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace != "aten" or is_random or "empty" in op.__name__:
+            raise _NotConstantError
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") == torch.device("meta"):  # for explain()
+            kwargs["device"] = torch.device("cpu")
+        return op(*args, **kwargs)
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def _is_pure(node: Node) -> bool:
+    example = _example(node)
+    if isinstance(example, torch.Tensor) and _may_be_mutated(example):
+        return False
+    module = getattr(node.target, "__module__", None)
+    return node.op == "call_method" or (node.op == "call_function" and module in _PURE_MODULES)
+
+
+def _may_be_mutated(example: torch.Tensor) -> bool:
+    # Inference mode keeps no count of writes.
+    return example.is_inference() or example._version > 0
+
+
+def _evaluate(mask: Node) -> torch.Tensor | None:
+    """The mask's values, if they depend on no input."""
+    needed, pending = set(), [mask]
+    while pending:
+        node = pending.pop()
+        if node not in needed:
+            if not _is_pure(node):
+                return None
+            needed.add(node)
+            pending += node.all_input_nodes
+    values: dict[Node, Any] = {}
+    try:
+        with unset_fake_temporarily(), _OnlyPureOps():
+            for node in sorted(needed):
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                function: Any = node.target
+                if node.op == "call_method":
+                    function, args = getattr(args[0], function), args[1:]
+                values[node] = function(*args, **kwargs)
+    except (_NotConstantError, RuntimeError):
+        return None  # the real run raises the error, if there is one
+    result: torch.Tensor = values[mask]
+    return result if result.dtype == _example(mask).dtype else None
+
+
+def _classify(mask: Node) -> str:
+    """Whether the mask hides nothing ("full"), exactly the future ("causal"), or neither."""
+    values = _evaluate(mask)
+    if values is None or values.dim() < 2:
+        return "other"
+    with unset_fake_temporarily():
+        visible = values if values.dtype == torch.bool else values == 0
+        if values.dtype != torch.bool and not (visible | (values == -torch.inf)).all():
+            return "other"
+        if visible.all():
+            return "full"
+        past = torch.ones(values.shape[-2:], dtype=torch.bool, device=values.device).tril()
+        return "causal" if (visible == past).all() else "other"
+
+
+def _with_dense_rows(mask: torch.Tensor) -> torch.Tensor:
+    """A copy with a last stride of 1. Its other expanded axes shrink to size 1."""
+    kept = [slice(0, 1) if hint(step) == 0 else slice(None) for step in mask.stride()[:-1]]
+    return mask[tuple(kept)].contiguous()
+
+
+def _fits(mask: Any, query: Any, key: Any) -> bool:
+    """Whether eager accepts the mask, so that leaving it out hides no error."""
+    scores = [*query.shape[:-1], key.shape[-2]]
+    sizes = zip(reversed(mask.shape), reversed(scores))
+    return (
+        mask.dim() <= len(scores)
+        and mask.dtype in (torch.bool, torch.float32, query.dtype)
+        and all(isinstance(full, int) and size in (1, full) for size, full in sizes)
+    )
+
+
+def simplify_masks(module: GraphModule) -> None:
+    graph = module.graph
+    kinds: dict[Node, str] = {}
+    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    for node in calls:
+        named: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
+        mask: Any = named.get("attn_mask")
+        example, query, key = (_example(item) for item in (mask, named["query"], named["key"]))
+        if not isinstance(example, torch.Tensor) or named.get("is_causal") or example.dim() < 2:
+            continue
+        if mask not in kinds:
+            kinds[mask] = _classify(mask)
+        kind = kinds[mask] if kinds[mask] != "other" and _fits(example, query, key) else "other"
+        if kind == "full":
+            named["attn_mask"] = None
+        elif kind == "causal" and example.shape[-2:] == (query.shape[-2], key.shape[-2]):
+            named.update(attn_mask=None, is_causal=True)
+        elif hint(example.stride(-1)) != 1:
+            with graph.inserting_before(node):
+                named["attn_mask"] = graph.call_function(_with_dense_rows, (mask,))
+        node.args, node.kwargs = (), named
+    if calls:
+        module.recompile()
+
+
+def _attention_as_on_a_gpu(*args: Any, **kwargs: Any) -> torch.Tensor:
+    named = {**dict(zip(_PARAMETERS, args)), **kwargs}
+    query, key, value = (named[name] for name in _PARAMETERS[:3])
+    mask = named.get("attn_mask")
+    if any(tensor.dim() != 4 for tensor in (query, key, value)):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+    causal, dropout = named.get("is_causal", False), named.get("dropout_p", 0.0)
+    if mask is None:
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout, causal)[0]
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, mask, True, dropout, causal)[0]
+
+
+def keep_attention_whole(module: GraphModule) -> None:
+    """On the meta device PyTorch would spell attention out, and explain() would show that."""
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        if _example(node).is_meta:
+            node.target = _attention_as_on_a_gpu
+    module.recompile()

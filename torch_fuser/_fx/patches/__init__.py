@@ -1,0 +1,1 @@
+"""What changes in PyTorch while we trace. Importing it does not load Dynamo."""

@@ -1,0 +1,1 @@
+"""Splits the joint graph into forward and backward."""

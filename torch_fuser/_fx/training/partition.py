@@ -1,0 +1,304 @@
+"""Splits the joint graph into forward and backward, saving the values that cost the least traffic.
+
+A saved value is read once by backward, and written once unless forward stores it anyway. Anything
+that fuses can be computed again for nothing. The cheapest choice is a minimum cut.
+"""
+
+import math
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_fuser._fx.graph.nodes import (
+    COSTLY_OPS,
+    SYMBOLIC,
+    aten,
+    base_of,
+    byte_size,
+    has_effects,
+    is_fusible,
+    is_random,
+    is_reduction,
+    is_tensor,
+    is_view,
+    numel,
+    readers,
+    shrinks,
+    tensors_of,
+    value,
+)
+from torch_fuser._fx.graph.simplify import remove_dead_code
+from torch_fuser._fx.training.min_cut import cheapest_cut
+from torch_fuser._fx.training.rounding import mark_rounding
+from torch_fuser._options import Options, short_name
+
+# The cost of saving a byte. The small steps break ties in favour of less memory.
+_HELD_BY_CALLER, _STORED_ANYWAY, _STORED_FOR_BACKWARD = 100, 101, 200
+_CHECKPOINTED = 10**9
+_FEW_OPS = 24
+_BROADCAST_FACTOR = 4
+_ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
+
+
+def _ancestors(nodes: Any, boundary: Any = ()) -> dict[Node, None]:
+    found: dict[Node, None] = {}
+    pending = [node for node in nodes if isinstance(node, Node)]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found[node] = None
+            pending += [] if node in boundary else node.all_input_nodes
+    return found
+
+
+def _is_broadcast(node: Node) -> bool:
+    results = [tensor for reader in readers(node) for tensor in tensors_of(reader)]
+    return any(numel(result) >= _BROADCAST_FACTOR * numel(value(node)) for result in results)
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, forward_count: int, options: Options) -> None:
+        output = graph.output_node()
+        results = torch.utils._pytree.arg_tree_leaves(*output.args)
+        self.graph, self.gradients = graph, results[forward_count:]
+        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self.returned = {base_of(n) for n in results[:forward_count] if isinstance(n, Node)}
+        self.forward = _ancestors([*results[:forward_count], *writes])
+        self.mutated = {write.args[0] for write in writes} | _mutated_by_caller(graph)
+        self.fusible = {node for node in graph.nodes if is_fusible(node, options)}
+        self.backward: set[Node] = set()
+        self.costly: set[Node] = set()
+        # How many library calls come before a value, on the longest path. -1 is no data at all.
+        self.depth: dict[Node, int] = {}
+        for node in graph.nodes:
+            sources = node.all_input_nodes
+            if partitioners._is_tangent(node) or any(s in self.backward for s in sources):
+                self.backward.add(node)
+            depth = max((self.depth[source] for source in sources), default=-1)
+            is_call = node not in self.fusible and not is_view(node)
+            is_call = is_call and node.target is not operator.getitem
+            if not tensors_of(node) or (is_random(node) and not sources):
+                depth, is_call = -1, False
+            self.depth[node] = depth + is_call
+            if short_name(node.target) in COSTLY_OPS or any(s in self.costly for s in sources):
+                self.costly.update([node] if node in self.fusible else [])
+
+    def saved_values(self) -> list[Node]:
+        in_backward, gradients = _ancestors(self.gradients), set(self.gradients)
+        needed = [
+            node
+            for node in self.graph.nodes
+            if node in in_backward
+            and node not in self.backward
+            and (node in gradients or any(user in self.backward for user in node.users))
+        ]
+        fixed = {node for node in in_backward if not self._can_recompute(node)}
+        candidates = _ancestors(needed, fixed)
+        costs = {node: self._cost(node) for node in self.graph.nodes if node in candidates}
+        # A factory has no producers, yet backward can make it again.
+        for node in list(costs):
+            if node not in fixed and not any(source in costs for source in node.all_input_nodes):
+                del costs[node]
+
+        def producers(node: Node) -> list[Node]:
+            return [] if node in fixed else [s for s in node.all_input_nodes if s in costs]
+
+        cut = cheapest_cut(costs, producers, [node for node in needed if node in costs])
+        saved: list[Node] = []
+        for node in cut:
+            while is_view(node):  # backward takes the view again, from its base and its sizes
+                node, *sizes = node.all_input_nodes
+                saved += sizes
+            saved.append(node)
+        return list(dict.fromkeys(saved))
+
+    def spare_reads(self, saved: list[Node]) -> list[Node]:
+        """Has fused readers compute a saved value again, if it comes from just one other.
+
+        In conv(relu(batch_norm(x))), both x and the activation are saved. The kernel for the
+        gradients of relu and batch_norm reads x anyway, and so need not read the activation.
+        """
+        known = dict.fromkeys(saved)
+        for node in saved:
+            users = [user for user in node.users if user in self.backward and user in self.fusible]
+            users = [user for user in users if not is_view(user)]
+            leaves = self._leaves(node, known) if users else []
+            large = [leaf for leaf in leaves if 4 * byte_size(leaf) >= byte_size(node)]
+            if len(large) == 1 and large[0] in known and byte_size(large[0]) <= byte_size(node):
+                with self.graph.inserting_after(node):
+                    again = self.graph.node_copy(node)
+                again.meta["rounded"] = True
+                for user in users:
+                    user.replace_input_with(node, again)
+                known.update(dict.fromkeys(leaves))
+        return list(known)
+
+    def _leaves(self, node: Node, saved: Container[Node]) -> list[Node]:
+        """The saved values and inputs from which a few pointwise ops give the node, if they do."""
+        leaves, inner = [], [node]
+        for current in inner:
+            if len(inner) > _FEW_OPS or current not in self.fusible:
+                return []
+            if not is_tensor(current) or is_reduction(current):
+                return []
+            for source in current.all_input_nodes:
+                if source in saved or (source.op == "placeholder" and source not in self.mutated):
+                    leaves.append(source)
+                elif source not in inner:
+                    inner.append(source)
+        return list(dict.fromkeys(leaves))
+
+    def is_stored(self, node: Node) -> bool:
+        """Whether forward writes the value to memory even if it is not saved."""
+        return (
+            node not in self.fusible
+            or node in self.returned
+            or any(r in self.forward and r not in self.fusible for r in readers(node))
+            or self._outlives_a_library_call(node)
+        )
+
+    def _outlives_a_library_call(self, node: Node) -> bool:
+        """A residual stream does. Computing it again would read every earlier layer's share."""
+        depth, size = self.depth[node], byte_size(node)
+        return depth >= 0 and any(
+            reader in self.forward and self.depth[reader] > depth and byte_size(reader) <= 2 * size
+            for reader in readers(node)
+            if reader in self.fusible
+        )
+
+    def _can_recompute(self, node: Node) -> bool:
+        if node.op != "call_function":
+            return node.op == "get_attr"
+        if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE and is_tensor(node):
+            return False
+        if is_view(node) or node not in self.forward:
+            return not (is_random(node) and node.meta.get("partitioner_tag") != "is_backward")
+        if isinstance(value(node), SYMBOLIC) or partitioners.must_recompute(node):
+            return True
+        if node.target is operator.getitem:
+            return self._can_recompute(node.all_input_nodes[0])
+        if node not in self.fusible:
+            return False
+        if node in self.costly and is_tensor(node) and _is_broadcast(node):
+            return False  # RoPE's tables, which a kernel would compute again for every head
+        if self.depth[node] < 0:
+            return True
+        feeds_library = any(
+            reader in self.backward and reader not in self.fusible and reader.op != "output"
+            for reader in readers(node)
+        )
+        return not (shrinks(node) or feeds_library or self._outlives_a_library_call(node))
+
+    def _cost(self, node: Node) -> float:
+        if isinstance(value(node), torch.SymInt):
+            return 1
+        if not is_tensor(node):
+            return 1 if node.op == "placeholder" else math.inf
+        base = base_of(node)
+        if base.op == "placeholder":
+            rate = _STORED_FOR_BACKWARD if base in self.mutated else _HELD_BY_CALLER
+        elif base is not node:
+            return math.inf
+        elif partitioners.must_recompute(node):
+            rate = _CHECKPOINTED
+        elif node in self.returned:
+            rate = _HELD_BY_CALLER
+        else:
+            rate = _STORED_ANYWAY if self.is_stored(node) else _STORED_FOR_BACKWARD
+        return 2 + rate * min(byte_size(node), byte_size(base))
+
+
+def _mutated_by_caller(graph: Graph) -> set[Node]:
+    """The inputs whose new values forward returns, for AOTAutograd to copy into them."""
+    descriptions = graph.output_node().meta.get("desc", ())
+    mutated = [getattr(description, "mutated_input", None) for description in descriptions]
+    mutated = [description for description in mutated if description is not None]
+    return {n for n in graph.find_nodes(op="placeholder") if n.meta.get("desc") in mutated}
+
+
+def _copy_before_mutation(graph: Graph, node: Node) -> Node:
+    first = next(other for other in graph.nodes if other.op != "placeholder")
+    with graph.inserting_before(first):
+        copy = graph.call_function(aten.clone.default, (node,))
+    with value(node).fake_mode:
+        copy.meta["val"] = value(node).clone()
+
+    def reads_old_value(user: Node) -> bool:
+        is_write = user.target is aten.copy_.default and user.args[0] is node
+        return user is not copy and user.op != "output" and not is_write
+
+    node.replace_all_uses_with(copy, reads_old_value)
+    return copy
+
+
+def _sink_recomputation(backward: Graph) -> None:
+    """Moves what backward computes again to just before its first use, to keep its life short."""
+    order = {node: position for position, node in enumerate(backward.nodes)}
+    placed = set(backward.find_nodes(op="placeholder"))
+    of_gradients = set(filter(partitioners._is_tangent, placed))
+    for node in order:
+        if node.op == "placeholder":
+            continue
+        if has_effects(node) or any(source in of_gradients for source in node.all_input_nodes):
+            of_gradients.add(node)
+            missing = [n for n in _ancestors(node.all_input_nodes, placed) if n not in placed]
+            for source in sorted(missing, key=order.__getitem__):
+                node.prepend(source)
+                source.meta = {**source.meta, "recomputed": True}
+            placed.update(missing, [node])
+
+
+def _is_assertion(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _ASSERTIONS
+
+
+def _is_ordinary(graph: Graph) -> bool:
+    """False for collectives, effect tokens, hooks and the like, which have rules of their own."""
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            is_data = isinstance(value(node), (torch.Tensor, int, *SYMBOLIC))
+            if "token" in node.name or not (is_data or value(node) is None):
+                return False
+        elif node.target is aten.copy_.default:
+            if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward"):
+                return False
+        elif node.op == "call_function":
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                return False
+            if has_effects(node) and not _is_assertion(node):
+                return False
+    return True
+
+
+def partition(
+    joint: GraphModule, inputs: Any, options: Options, *, num_fwd_outputs: int, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    graph = joint.graph
+    if not _is_ordinary(graph) or torch._functorch.config.activation_memory_budget < 1:
+        mark_rounding(graph, set(graph.nodes), lambda _: False)
+        return partitioners.min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
+        )
+    partitioners.cleanup_recompute_tags(joint, is_default_partition=False)
+    chooser = _Chooser(graph, num_fwd_outputs, options)
+    saved = chooser.spare_reads(chooser.saved_values())
+    recomputed = (_ancestors(chooser.gradients, set(saved)).keys() & chooser.forward) - set(saved)
+    mark_rounding(graph, recomputed, chooser.is_stored)
+    saved = [_copy_before_mutation(graph, n) if n in chooser.mutated else n for n in saved]
+    sizes = [node for node in saved if not is_tensor(node)]
+    forward, backward = partitioners._extract_fwd_bwd_modules(
+        joint, list(filter(is_tensor, saved)), sizes, num_fwd_outputs=num_fwd_outputs
+    )
+    for node in backward.graph.nodes:  # forward's assertions have held already
+        if _is_assertion(node) and node.meta.get("partitioner_tag") != "is_backward":
+            backward.graph.erase_node(node)
+    remove_dead_code(backward.graph, keep_random=False)
+    if any(map(is_random, recomputed)):
+        forward, backward = partitioners.functionalize_rng_ops(joint, forward, backward, len(sizes))
+    _sink_recomputation(backward.graph)
+    return forward, backward

@@ -1,0 +1,1 @@
+"""@torch_fuser.op: a Python function as a fused operator."""
