@@ -1,0 +1,100 @@
+"""Runs a program compiled, in eager and in float64, and says how the first differs."""
+
+import functools
+import warnings
+
+import torch
+import torch.nn.functional as F
+
+from program_fuzzing.caller import Caller, RefusedError
+from program_fuzzing.layers import NAMES
+
+_EDITS = frozenset({"edit results", "edit inputs", "edit state through data"})
+_CHANCE = 0.25
+
+
+class InvalidError(Exception):
+    """Eager itself refuses the program, or gives it a wrong gradient."""
+
+
+def _module(program, drop):
+    scope = NAMES | {"drop": drop}
+    exec(program.source(), scope)
+    return scope["module"]
+
+
+def _in_eager(program, device, habits, masks=None, exact=False):
+    """Eager would draw other random numbers, so its dropout takes the compiled run's masks."""
+    caller = Caller(habits, device, exact)
+
+    def drop(x, name):
+        return x * (masks[caller.step][name] if masks else 1) / (1 - _CHANCE)
+
+    return caller.run(_module(program, drop))
+
+
+def _difference(got, expected, exact, epsilon):
+    if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        is_same = type(got) is type(expected) and got == expected
+        return None if is_same else f"{got}, but eager has {expected}"
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return f"{got.dtype}{list(got.shape)}, but eager has {expected.dtype}{list(expected.shape)}"
+    got, expected, exact = got.double(), expected.double(), exact.double()
+    # Eager's error on a few elements can be small by luck, and a sum of terms near 1 can cancel.
+    size = exact.norm() + exact.numel() ** 0.5
+    error, allowed = (got - exact).norm(), 4 * (expected - exact).norm() + 4 * epsilon * size
+    return None if error <= allowed else f"an error of {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def _valid_habits(program, device):
+    """Eager's gradient is the same with a harmless edit as without. Any other edit is left out."""
+    try:
+        plain = _in_eager(program, device, program.habits - _EDITS)
+        if "edit state through data" in program.habits:  # which autograd cannot notice
+            edited = _in_eager(program, device, program.habits - {"edit results", "edit inputs"})
+            tensors = [label for label, it in plain.items() if isinstance(it, torch.Tensor)]
+            if not all(torch.equal(plain[label], edited[label]) for label in tensors):
+                return program.habits - {"edit state through data"}
+    except Exception as error:
+        raise InvalidError from error
+    return program.habits
+
+
+def find_failure(program, device, backend="fuser"):
+    """What differs from eager, or None. An edit of a saved tensor may be refused instead."""
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    compile = functools.partial(torch.compile, backend=backend)
+    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        warnings.simplefilter("ignore")
+        habits = _valid_habits(program, device)
+        caller, module = (
+            Caller(habits, device),
+            _module(program, lambda x, _: F.dropout(x, _CHANCE)),
+        )
+        try:
+            seen = caller.run(compile(module), compile)
+        except RefusedError as error:
+            return None if habits & {"edit results", "edit inputs"} else f"refused: {error}"
+        except Exception as error:
+            error = getattr(error, "inner_exception", error)
+            return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
+        expected = _in_eager(program, device, habits - _EDITS, caller.masks)
+        exact = _in_eager(program, device, habits - _EDITS - {"autocast"}, caller.masks, True)
+    is_half = not habits.isdisjoint({"bfloat16", "autocast"})
+    epsilon = torch.finfo(torch.bfloat16).eps if is_half else 64 * torch.finfo(torch.float32).eps
+    for label, value in expected.items():
+        if fault := _difference(seen.get(label), value, exact.get(label), epsilon):
+            return f"{label}: {fault}"
+    return None
+
+
+def shrink(program, device, backend="fuser"):
+    """A program that still fails, and of which no simpler one does."""
+    for simpler in program.simpler():
+        try:
+            if find_failure(simpler, device, backend):
+                return shrink(simpler, device, backend)
+        except InvalidError:
+            continue
+    return program
