@@ -140,8 +140,8 @@ PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& na
           .bytesMoved = bytesMoved(fusion)};
 }
 
-void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan) {
-  const Device& device = target.device;
+std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
+                                         const Device& device, Plan& plan) {
   runPasses(fusion, device);
   debugPrint("ir", [&] { return toString(fusion); });
   if (debugEnabled("validate")) validateGraphs(fusion);
@@ -163,6 +163,12 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
   }
   plan.buffers = fusion.buffers;
   plan.reusable = findReusable(segments, plan.buffers);
+  return schedules;
+}
+
+void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan) {
+  const Device& device = target.device;
+  std::vector<ScheduledKernel> schedules = planKernels(fusion, program, device, plan);
   compileAll(plan.kernels, target);
 
   // A scheduler can only estimate registers. Fewer blocks at once are better than a spill.

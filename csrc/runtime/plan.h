@@ -40,8 +40,12 @@ struct Plan {
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device);
 
-// The whole compiler: fills in `plan.buffers` and `plan.kernels` from a fusion as it was
-// translated.
+// From a fusion as it was translated to CUDA source: fills in the plan's buffers and kernels, and
+// returns the schedule of each kernel.
+std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
+                                         const Device& device, Plan& plan);
+
+// The whole compiler: planKernels, and then NVRTC or the emulator's compiler.
 void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan);
 
 // The plan with these values for its symbols.
