@@ -7,8 +7,6 @@
 namespace fuser {
 namespace {
 
-constexpr int64_t kShortRun = 128;  // a row made of such runs is reduced as columns first
-
 bool is(const Tensor* tensor, Math function) {
   return tensor->op.kind == OpKind::Math && tensor->op.math == function;
 }
@@ -93,17 +91,13 @@ void mergeReductions(Fusion& fusion, const Device& device) {
   Replacements replacements;
   for (Tensor* sum : fusion.sorted()) {
     if (sum->op.kind != OpKind::Reduce || sum->op.reducer != Reducer::Sum) continue;
+    const std::vector<int>& order = orders[sum->number];
+    if (fitsInBlock(*sum, order, device)) continue;  // two passes cost less arithmetic
     const std::vector<int> axes = reducedAxes(*sum);
-    const auto [size, run, span] = reducedExtents(*sum, orders[sum->number]);
-    // Two passes cost less arithmetic, while one block holds the elements. It holds a long row, but
-    // only short columns, since it must take many side by side.
-    const bool alongRows = run == size || fusion.sizes.isLess(kShortRun, run);
-    const int64_t held = alongRows ? device.threadsPerBlock * 16 : device.threadsPerBlock / 2;
-    if (!fusion.sizes.isLess(held, size)) continue;
     fusion.statement = sum->statement;
     Tensor* summed = underlying(sum->operands[0]);
     mergeSoftmax(sum, summed, axes, replacements);
-    mergeVariance(sum, summed, axes, size, replacements);
+    mergeVariance(sum, summed, axes, reducedExtents(*sum, order).size, replacements);
   }
   replaceUses(fusion, replacements);
 }

@@ -6,6 +6,7 @@ namespace fuser {
 
 void runPasses(Fusion& fusion, const Device& device) {
   if (optimizationEnabled("move_repeats")) moveRepeats(fusion);
+  splitMoments(fusion, device);
   if (optimizationEnabled("merge_reductions")) mergeReductions(fusion, device);
   reduceParts(fusion);
   unrollWindows(fusion);
@@ -29,6 +30,15 @@ ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& o
       extents = {extents.size, 1, extents.span * id.extent};
   }
   return extents;
+}
+
+// A block holds a long row, but only short columns, since it must take many side by side.
+bool fitsInBlock(const Tensor& reduction, const std::vector<int>& order, const Device& device) {
+  constexpr int64_t kShortRun = 128;  // a row made of such runs is reduced as columns first
+  Sizes& sizes = reduction.fusion.sizes;
+  const auto [size, run, span] = reducedExtents(reduction, order);
+  const bool alongRows = run == size || sizes.isLess(kShortRun, run);
+  return !sizes.isLess(alongRows ? device.threadsPerBlock * 16 : device.threadsPerBlock / 2, size);
 }
 
 }  // namespace fuser

@@ -23,8 +23,11 @@ void runPasses(Fusion& fusion, const Device& device);
 // copies apart: sin(repeat(x)) becomes repeat(sin(x)).
 void moveRepeats(Fusion& fusion);
 
+// Computes a mean and a variance in two passes, where a block can hold what they reduce.
+void splitMoments(Fusion& fusion, const Device& device);
+
 // Makes one reduction over a tuple out of two that follow each other, the maximum and the sum of a
-// softmax or the mean and the variance of a norm, where a block cannot hold what they reduce.
+// softmax or a mean and a variance that the user wrote out, where a block cannot hold the elements.
 void mergeReductions(Fusion& fusion, const Device& device);
 
 // Turns a reduction of a cat along another axis into a cat of reductions, so that the gradient of a
@@ -46,6 +49,8 @@ struct ReducedExtents {
   Expr span = 1;  // the elements of the outermost reduced axis and of all axes inside it
 };
 ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& order);
+// Whether one block can keep those elements between two passes over them.
+bool fitsInBlock(const Tensor& reduction, const std::vector<int>& order, const Device& device);
 
 // The order in memory that suits each tensor, by its number: that of the inputs it comes from.
 // Each lists axes from the outermost to the innermost.

@@ -35,9 +35,10 @@ Term countOver(Term a, const std::vector<int>& axes) {
 }
 
 Deviations deviationsOver(Term a, const std::vector<int>& axes) {
-  const Term mean = meanOver(a, axes);
-  const Term fromMean = a - mean;
-  return {mean, fromMean, sumOver(fromMean * fromMean, axes)};
+  if (isEmpty(a.get())) return {meanOver(a, axes), a, sumOver(a, axes)};
+  Tensor* moments = reduce(Reducer::Moments, a.get(), axes);
+  const Term mean = field(moments, 0);
+  return {mean, a - mean, field(moments, 1)};
 }
 
 Exponentials exponentialsOver(Term a, const std::vector<int>& axes) {

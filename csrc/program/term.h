@@ -68,7 +68,7 @@ inline Term meanOver(Term a, const std::vector<int>& axes) {
   return sumOver(a, axes) / countOver(a, axes);
 }
 
-// The two-pass forms, which a later pass recognizes and turns into one reduction for wide rows.
+// Equal elements give their value as the mean, and deviations of exactly 0.
 struct Deviations {
   Term mean;
   Term fromMean;
@@ -76,6 +76,7 @@ struct Deviations {
 };
 Deviations deviationsOver(Term a, const std::vector<int>& axes);
 
+// In two passes, which mergeReductions turns into one for wide rows.
 struct Exponentials {
   Term maximum;
   Term shifted;  // a - maximum
