@@ -56,17 +56,37 @@ std::pair<uintptr_t, uintptr_t> bytesOf(const TensorArgument& tensor) {
   return {first, first + span * byteSize(tensor.dtype)};
 }
 
-// Kernels take their inputs to be distinct memory.
+// Kernels take their inputs to be distinct memory. In order of address, a tensor overlaps an
+// earlier one if it starts before the farthest that they reach.
 void requireNoOverlap(const Call& call, const Outcome& outcome) {
-  constexpr uintptr_t kFirstRealAddress = 4096;  // a call that is only explained has none
+  if (outcome.written.empty()) return;
+  struct Interval {
+    uintptr_t first = 0;
+    uintptr_t last = 0;
+    int position = -1;
+    bool isWritten = false;
+  };
+  thread_local std::vector<Interval> intervals;
+  intervals.clear();
+  for (int i = 0; i < count(call.tensors); ++i) {
+    const auto [first, last] = bytesOf(call.tensors[i]);
+    intervals.push_back({first, last, i});
+  }
   for (const int buffer : outcome.written) {
-    const int written = outcome.plan->buffers[buffer].position;
-    const auto [first, last] = bytesOf(call.tensors[written]);
-    for (int i = 0; first >= kFirstRealAddress && i < count(call.tensors); ++i) {
-      const auto [otherFirst, otherLast] = bytesOf(call.tensors[i]);
-      FUSER_SUPPORTED(i == written || last <= otherFirst || otherLast <= first, "tensor ", written,
-                      " is written to, and shares memory with tensor ", i);
-    }
+    intervals[outcome.plan->buffers[buffer].position].isWritten = true;
+  }
+  std::ranges::sort(intervals, {}, &Interval::first);
+
+  Interval farthest;
+  Interval farthestWritten;
+  for (const Interval& interval : intervals) {
+    const Interval& earlier = interval.isWritten ? farthest : farthestWritten;
+    FUSER_SUPPORTED(earlier.last <= interval.first, "tensor ",
+                    (interval.isWritten ? interval : earlier).position,
+                    " is written to, and shares memory with tensor ",
+                    (interval.isWritten ? earlier : interval).position);
+    if (interval.last > farthest.last) farthest = interval;
+    if (interval.isWritten) farthestWritten = interval;
   }
 }
 
