@@ -7,6 +7,7 @@
 
 #include "runtime/system.h"
 #include "support/error.h"
+#include "support/options.h"
 
 namespace fuser {
 namespace {
@@ -173,10 +174,15 @@ Device describeGpu(int ordinal) {
                 .sharedBytesPerBlock = attribute(kSharedBytesPerBlockOptIn),
                 .sharedBytesPerMultiprocessor = attribute(kSharedBytesPerMultiprocessor),
                 .cacheBytes = attribute(kCacheBytes)};
-  FUSER_REQUIRE(SetupError, device.architecture >= 80, "GPU ", ordinal, " (", device.name,
-                ") is sm_", device.architecture,
+  FUSER_REQUIRE(SetupError, device.architecture >= kOldestArchitecture, "GPU ", ordinal, " (",
+                device.name, ") is sm_", device.architecture,
                 ", but torch_fuser needs sm_80 (Ampere) or newer.");
   device.blocksPerCluster = attribute(kHasClusters) != 0 ? largestCluster(device) : 1;
+  if (!isKnownArchitecture(device.architecture)) {
+    printWarningOnce(str("sm_", device.architecture,
+                         " has not been tested, so kernels follow the limits that its driver "
+                         "reports"));
+  }
   return device;
 }
 

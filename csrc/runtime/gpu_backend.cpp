@@ -11,7 +11,7 @@
 namespace fuser {
 namespace {
 
-// A binary is a line with the registers and the spilled bytes, and then the CUBIN.
+// A binary is a line with the registers and the spilled bytes, and then the CUBIN or PTX.
 class GpuKernel final : public Kernel {
  public:
   GpuKernel(const KernelSource& source, const std::string& binary, const Target& target)

@@ -31,6 +31,10 @@ const Target& offlineTarget(const std::string& deviceName);
 const Target& emulatorTarget();
 void setEmulatedDevice(const std::string& deviceName);
 
+// Why no kernel can run on the GPU: it is too old, or the driver or NVRTC is missing. Empty if they
+// can. Only the first call for a GPU costs anything.
+const std::string& gpuRefusal(int ordinal);
+
 struct KernelSource {
   std::string name;
   std::string code;  // without the device headers, which the compiler puts before it

@@ -13,6 +13,7 @@
 
 #include "runtime/system.h"
 #include "support/containers.h"
+#include "support/device.h"
 #include "support/error.h"
 #include "support/options.h"
 
@@ -36,6 +37,8 @@ struct Nvrtc {
   int (*getProgramLog)(Program, char* log);
   int (*getCubinSize)(Program, size_t* size);
   int (*getCubin)(Program, char* cubin);
+  int (*getPtxSize)(Program, size_t* size);
+  int (*getPtx)(Program, char* ptx);
 
   NvrtcInfo info;
   std::vector<int> architectures;
@@ -91,6 +94,8 @@ Nvrtc bind(void* library) {
   bindSymbol(library, "nvrtcGetProgramLog", api.getProgramLog);
   bindSymbol(library, "nvrtcGetCUBINSize", api.getCubinSize);
   bindSymbol(library, "nvrtcGetCUBIN", api.getCubin);
+  bindSymbol(library, "nvrtcGetPTXSize", api.getPtxSize);
+  bindSymbol(library, "nvrtcGetPTX", api.getPtx);
 
   api.version(&api.info.major, &api.info.minor);
   int count = 0;
@@ -126,14 +131,27 @@ const Nvrtc& nvrtc() {
   return *api;
 }
 
+// "sm_90" for machine code. For a GPU that NVRTC does not know, "compute_90" or the like: the
+// newest PTX that the GPU can run, which its driver compiles.
+std::string targetName(const Nvrtc& api, int architecture) {
+  if (contains(api.architectures, architecture)) return str("sm_", architecture);
+  int nearest = 0;
+  for (const int known : api.architectures) {
+    if (known < architecture) nearest = std::max(nearest, known);
+  }
+  const std::string version = str("NVRTC ", api.info.major, '.', api.info.minor);
+  FUSER_REQUIRE(SetupError, nearest >= kOldestArchitecture, version, " at ", api.info.path,
+                " cannot compile for sm_", architecture, ", only for ", join(api.architectures),
+                ". Install a PyTorch or an NVRTC that is built for this GPU.");
+  printWarningOnce(str(version, " does not know sm_", architecture,
+                       ", so the driver compiles each kernel from PTX for sm_", nearest));
+  return str("compute_", nearest);
+}
+
 std::vector<std::string> options(int architecture) {
   const Nvrtc& api = nvrtc();
-  FUSER_REQUIRE(SetupError, contains(api.architectures, architecture), "NVRTC ", api.info.major,
-                '.', api.info.minor, " at ", api.info.path, " cannot compile for sm_", architecture,
-                ", only for ", join(api.architectures),
-                ". Install a PyTorch or an NVRTC that is built for a newer CUDA.");
-  std::vector<std::string> words = {str("--gpu-architecture=sm_", architecture), "--std=c++17",
-                                    "--fmad=false", "--ptxas-options=-v"};
+  std::vector<std::string> words = {"--gpu-architecture=" + targetName(api, architecture),
+                                    "--std=c++17", "--fmad=false", "--ptxas-options=-v"};
   // Leaves out declarations of textures and the runtime API, which are slow to read.
   if (api.isAtLeast(12, 4)) words.emplace_back("--minimal");
   // NVRTC's own cache would start the driver, and a hit in it has no report of registers.
@@ -198,9 +216,10 @@ Cubin compileCubin(const std::string& name, const std::string& source, int archi
 
   Cubin cubin{.registers = numberBefore(log, " registers"),
               .spillBytes = numberBefore(log, " bytes spill stores")};
-  check(api.getCubinSize(program, &size));
+  const bool isPtx = !contains(api.architectures, architecture);
+  check((isPtx ? api.getPtxSize : api.getCubinSize)(program, &size));
   cubin.image.resize(size);
-  check(api.getCubin(program, cubin.image.data()));
+  check((isPtx ? api.getPtx : api.getCubin)(program, cubin.image.data()));
   return cubin;
 }
 

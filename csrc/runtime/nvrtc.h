@@ -17,7 +17,7 @@ NvrtcInfo nvrtcInfo();
 std::string nvrtcOptions(int architecture);
 
 struct Cubin {
-  std::string image;
+  std::string image;  // PTX for a GPU that is newer than NVRTC, and then the counts below are 0
   int registers = 0;
   int spillBytes = 0;  // stored to local memory by one thread
 };

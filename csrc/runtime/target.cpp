@@ -6,6 +6,7 @@
 #include "runtime/driver.h"
 #include "runtime/fork_guard.h"
 #include "runtime/kernel.h"
+#include "runtime/nvrtc.h"
 #include "support/error.h"
 
 namespace fuser {
@@ -23,9 +24,20 @@ const Target& intern(Target target) {
   return targets->try_emplace(std::move(key), std::move(target)).first->second;
 }
 
-// These two are read on every call, without a lock.
+// These are read on every call, without a lock.
 std::array<std::atomic<const Target*>, kMostGpus> gpus;
+std::array<std::atomic<const std::string*>, kMostGpus> refusals;
 std::atomic<const Target*> emulated;
+
+std::string findRefusal(int ordinal) {
+  const ForkGuard guard;
+  try {
+    nvrtcOptions(gpuTarget(ordinal).device.architecture);
+    return "";
+  } catch (const SetupError& error) {
+    return error.what();
+  }
+}
 
 }  // namespace
 
@@ -35,6 +47,12 @@ const Target& gpuTarget(int ordinal) {
     gpus[ordinal] = &intern({Target::Kind::Gpu, ordinal, describeGpu(ordinal)});
   }
   return *gpus[ordinal];
+}
+
+const std::string& gpuRefusal(int ordinal) {
+  FUSER_CHECK(ordinal >= 0 && ordinal < kMostGpus, "there is no GPU number ", ordinal);
+  if (refusals[ordinal] == nullptr) refusals[ordinal] = new std::string(findRefusal(ordinal));
+  return *refusals[ordinal];
 }
 
 const Target& offlineTarget(const std::string& deviceName) {

@@ -1,8 +1,12 @@
 #include "support/device.h"
 
+#include <algorithm>
+#include <charconv>
+#include <optional>
 #include <vector>
 
 #include "support/error.h"
+#include "support/options.h"
 
 namespace fuser {
 namespace {
@@ -62,13 +66,47 @@ std::vector<Device> knownDevices() {
   };
 }
 
+// 121 for "sm_121".
+std::optional<int> architectureNamed(std::string_view name) {
+  if (!name.starts_with("sm_")) return std::nullopt;
+  int architecture = 0;
+  const char* end = name.data() + name.size();
+  const auto parsed = std::from_chars(name.data() + sizeof("sm_") - 1, end, architecture);
+  const bool isValid = parsed.ptr == end && architecture >= 10 && architecture < 1000;
+  return isValid ? std::optional(architecture) : std::nullopt;
+}
+
+// The newest that is no newer, or else the oldest.
+Device nearestDevice(int architecture) {
+  const std::vector<Device> devices = knownDevices();
+  Device nearest = devices.front();
+  for (const Device& device : devices) {
+    if (device.architecture <= architecture && device.architecture > nearest.architecture) {
+      nearest = device;
+    }
+  }
+  return nearest;
+}
+
 }  // namespace
+
+bool isKnownArchitecture(int architecture) {
+  return nearestDevice(architecture).architecture == architecture;
+}
 
 Device namedDevice(const std::string& name) {
   if (name == Device{}.name) return {};
   const std::vector<Device> devices = knownDevices();
   for (const Device& device : devices) {
     if (device.name == name) return device;
+  }
+  if (const std::optional<int> architecture = architectureNamed(name)) {
+    Device device = nearestDevice(*architecture);
+    printWarningOnce(
+        str("there is no description of ", name, ", so that of ", device.name, " is used"));
+    device.name = name;
+    device.architecture = std::max(*architecture, kOldestArchitecture);
+    return device;
   }
   throw UserError(str("there is no device named '", name, "': the names are ",
                       join(devices, ", ", [](const Device& device) { return device.name; })));

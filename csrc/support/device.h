@@ -8,6 +8,7 @@ namespace fuser {
 
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
+constexpr int kOldestArchitecture = 80;
 
 // The defaults describe an H100 SXM.
 struct Device {
@@ -24,7 +25,10 @@ struct Device {
 };
 
 // "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", or "tiny": a made-up GPU so small that
-// test-sized tensors take the cluster, persistent and streaming paths.
+// test-sized tensors take the cluster, persistent and streaming paths. Any other
+// architecture, such as "sm_121", gets the nearest of these descriptions and one warning.
 Device namedDevice(const std::string& name);
+
+bool isKnownArchitecture(int architecture);
 
 }  // namespace fuser

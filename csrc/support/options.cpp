@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
+#include <set>
 #include <vector>
 
 #include "support/containers.h"
@@ -65,6 +67,13 @@ void debugPrint(std::string_view stage, const std::function<std::string()>& text
 
 void printWarning(const std::string& message) {
   std::fputs(str("torch_fuser: warning: ", message, "\n").c_str(), stderr);
+}
+
+void printWarningOnce(const std::string& message) {
+  static std::mutex mutex;
+  static auto* const printed = new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  if (printed->insert(message).second) printWarning(message);
 }
 
 bool optimizationEnabled(std::string_view name) {

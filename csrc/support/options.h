@@ -24,6 +24,8 @@ void debugPrint(std::string_view stage, const std::function<std::string()>& text
 
 // To standard error, for a fault of the set-up that no result depends on.
 void printWarning(const std::string& message);
+// The same, unless this message has been printed before.
+void printWarningOnce(const std::string& message);
 
 // False if TORCH_FUSER_DISABLE names the optimization, which exists to measure and to bisect.
 bool optimizationEnabled(std::string_view name);
@@ -33,6 +35,7 @@ struct Stats {
   std::atomic<int64_t> compiles{0};
   std::atomic<int64_t> diskHits{0};
   std::atomic<int64_t> fallbacks{0};
+  std::atomic<int64_t> declined{0};
 };
 Stats& stats();
 

@@ -7,6 +7,7 @@ R"(
 
 static thread_local CUcontext current;
 static thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static const int capabilities[] = {90, 90, 75, 250};
 static bool largeClusters;
 static int sharedLimit = 48 << 10;
 static CUcontext primary(int device) { return reinterpret_cast<CUcontext>(100L + device); }
@@ -14,13 +15,13 @@ static CUcontext primary(int device) { return reinterpret_cast<CUcontext>(100L +
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "refused", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  return *device = ordinal, ordinal < 3 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return *device = ordinal, ordinal < 4 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "Fake"), CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   switch (which) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device < 2 ? 9 : 7; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = device < 2 ? 0 : 5; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capabilities[device] / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capabilities[device] % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = 1024; break;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: *value = 2048; break;
@@ -48,7 +49,9 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* other) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *module = reinterpret_cast<CUmodule>(current);
-  return current && memcmp(image, "\177ELF", 4) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+  const bool fits = current == primary(3) ? strstr(static_cast<const char*>(image), ".entry k(") != 0
+                                          : memcmp(image, "\177ELF", 4) == 0;
+  return current && fits ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
   return *function = reinterpret_cast<CUfunction>(module), CUDA_SUCCESS;

@@ -39,6 +39,8 @@ constexpr const char* kFailingNvrtc = R"(extern "C" {
   int nvrtcGetProgramLog(void*, char* log) { return *log = 0; }
   int nvrtcGetCUBINSize() { return 1; }
   int nvrtcGetCUBIN() { return 1; }
+  int nvrtcGetPTXSize() { return 1; }
+  int nvrtcGetPTX() { return 1; }
 })";
 
 // Afterwards dlopen finds the library by this name.
@@ -87,7 +89,7 @@ void useFakeDriver(const std::string& headers) {
   std::thread([&] { second->launch(launch); }).join();
   printError<std::runtime_error>([&] { first->launch({.blocksX = 16, .arguments = arguments}); });
   printError<SetupError>([] { gpuTarget(2); });
-  printError<SetupError>([] { gpuTarget(3); });
+  printError<SetupError>([] { gpuTarget(4); });
   std::exit(0);
 }
 
@@ -96,10 +98,19 @@ class GpuLibraries : public testing::Test {
   void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 };
 
-TEST_F(GpuLibraries, TheDriverIsCalledAsItsHeaderSays) {
-  const auto headers = std::filesystem::canonical(nvrtcInfo().path).parent_path() / "../include";
-  if (!std::filesystem::exists(headers / "cuda.h")) GTEST_SKIP() << "cuda.h is not beside NVRTC";
-  if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "the real driver is installed";
+class FakeDriver : public GpuLibraries {
+ protected:
+  void SetUp() override {
+    GpuLibraries::SetUp();
+    if (!std::filesystem::exists(headers / "cuda.h")) GTEST_SKIP() << "cuda.h is not beside NVRTC";
+    if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "the real driver is installed";
+  }
+
+  const std::filesystem::path headers =
+      std::filesystem::canonical(nvrtcInfo().path).parent_path() / "../include";
+};
+
+TEST_F(FakeDriver, IsCalledAsItsHeaderSays) {
   EXPECT_EXIT(useFakeDriver(headers), ExitedWithCode(0),
               testing::Eq("context 100\n"  // a thread without a context keeps the one it is given
                           "context 101\ncontext 100\n"  // and one with a context gets it back
@@ -108,14 +119,58 @@ TEST_F(GpuLibraries, TheDriverIsCalledAsItsHeaderSays) {
                           "launch 48,5,1 of 32,2,1 in 16,1,1 with 100000 on mine: 7 8\n"
                           "CUDA could not launch k: refused (CUDA error 1)\n"
                           "GPU 2 (Fake) is sm_75, but torch_fuser needs sm_80 (Ampere) or newer.\n"
-                          "GPU 3 was not found: refused (CUDA error 101)\n"));
+                          "GPU 4 was not found: refused (CUDA error 101)\n"));
+}
+
+void printRefusals(const std::string& headers) {
+  std::cerr << gpuRefusal(1) << '\n';
+  loadLibrary("libcuda.so.1", kFakeDriver, headers);
+  std::cerr << gpuRefusal(2) << "\n[" << gpuRefusal(0) << "]\n";
+  std::exit(0);
+}
+
+TEST_F(FakeDriver, AnOldGpuOrAMissingDriverIsRefusedWithTheReason) {
+  EXPECT_EXIT(printRefusals(headers), ExitedWithCode(0),
+              AllOf(HasSubstr("the CUDA driver was not found"),
+                    HasSubstr("sm_75, but torch_fuser needs sm_80 (Ampere) or newer.\n[]\n")));
+}
+
+void useFutureGpu(const std::string& headers) {
+  loadLibrary("libcuda.so.1", kFakeDriver, headers);
+  FUSER_ASSERT(gpuRefusal(3).empty(), gpuRefusal(3));
+  for (const char* parameters : {"int", "float"}) {
+    compileOne({.name = "k", .code = str("FUSER_KERNEL(1, 0) k(", parameters, ") {}")},
+               gpuTarget(3));
+  }
+  std::exit(0);
+}
+
+TEST_F(FakeDriver, AGpuNewerThanNvrtcLoadsPtxAfterOneWarningOfEachKind) {
+  EXPECT_EXIT(useFutureGpu(headers), ExitedWithCode(0),
+              testing::MatchesRegex("[^\n]*sm_250 has not been tested[^\n]*\n"
+                                    "[^\n]*does not know sm_250[^\n]*from PTX for sm_[0-9]+\n"
+                                    "context 103\n"));
+}
+
+TEST(Devices, AnUnlistedArchitectureGetsTheNearestDescriptionAndOneWarning) {
+  const auto limits = [](const Device& d) { return std::tuple(d.multiprocessors, d.cacheBytes); };
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(limits(namedDevice("sm_103")), limits(namedDevice("sm_100")));
+  EXPECT_EQ(namedDevice("sm_103").architecture, 103);
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "torch_fuser: warning: there is no description of sm_103, so that of sm_100 is used\n");
+  EXPECT_EQ(limits(namedDevice("sm_121")), limits(namedDevice("sm_120")));
+  EXPECT_EQ(namedDevice("sm_75").architecture, 80);
+  for (const char* name : {"sm_", "sm_9", "sm_90x", "A100"}) {
+    EXPECT_THROW(namedDevice(name), UserError);
+  }
 }
 
 void useBadNvrtc() {
   setenv("TORCH_FUSER_NVRTC", "libfailing_nvrtc.so", 1);
   printError<SetupError>([] { compileOne(largeKernel(), offlineTarget("sm_90")); });
   loadLibrary("libfailing_nvrtc.so", kFailingNvrtc);
-  printError<SetupError>([] { compileOne(largeKernel(), offlineTarget("sm_100")); });
+  printError<SetupError>([] { compileCubin("k", "", 80); });
   printError<InternalError>([] { compileOne(largeKernel(), offlineTarget("sm_90")); });
   std::exit(0);
 }
@@ -123,7 +178,7 @@ void useBadNvrtc() {
 TEST_F(GpuLibraries, AMissingOrOldOrFailingNvrtcSaysSo) {
   EXPECT_EXIT(useBadNvrtc(), ExitedWithCode(0),
               AllOf(HasSubstr("Looked for:\n  libfailing_nvrtc.so"), HasSubstr("pip install"),
-                    HasSubstr("cannot compile for sm_100, only for 90"),
+                    HasSubstr("cannot compile for sm_80, only for 90"),
                     HasSubstr("could not compile k: NVRTC_ERROR_OUT_OF_MEMORY")));
 }
 

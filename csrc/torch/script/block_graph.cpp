@@ -9,7 +9,6 @@
 #include "program/op_table.h"
 #include "support/containers.h"
 #include "support/error.h"
-#include "support/options.h"
 #include "torch/dtypes.h"
 
 namespace fuser {
@@ -239,11 +238,9 @@ class Describer {
         device = device.value_or(named);
       }
     }
-    if (device ? device->is_cuda() : at::detail::getCUDAHooks().hasCUDA()) {
-      return device && device->has_index() ? device->str() : "";
-    }
-    if (!emulationEnabled() || (device && !device->is_cpu())) return std::nullopt;
-    return "cpu";
+    const c10::Device guess = at::detail::getCUDAHooks().hasCUDA() ? c10::kCUDA : c10::kCPU;
+    if (!isFusedOn(device.value_or(guess))) return std::nullopt;
+    return device.value_or(guess) == c10::Device(c10::kCUDA) ? "" : device.value_or(guess).str();
   }
 
   // The node's operands, given to the op `name`. Empty unless a region can hold that.
@@ -317,7 +314,7 @@ class Describer {
     const std::optional<Operand> input = operandOf(node->input(0), c10::TensorType::get());
     const std::optional<Operand> p = operandOf(node->input(1), c10::FloatType::get());
     if (jit::toIValue(unprofiled(node->input(2))) != c10::IValue(true) || !input || !p || !device ||
-        *p == Operand{0.0} || !(device->is_cuda() || (device->is_cpu() && emulationEnabled()))) {
+        *p == Operand{0.0} || !isFusedOn(*device)) {
       return false;
     }
     const jit::WithInsertPoint before(node);

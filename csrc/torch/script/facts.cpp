@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "runtime/kernel.h"
+#include "support/options.h"
+
 namespace fuser {
 namespace {
 
@@ -29,6 +32,17 @@ bool isProfile(const jit::Node* node) {
 jit::Value* unprofiled(jit::Value* value) {
   while (isProfile(value->node())) value = value->node()->input();
   return value;
+}
+
+bool isFusedOn(c10::Device device) {
+  if (!device.is_cuda()) return device.is_cpu() && emulationEnabled();
+  // Asking PyTorch for its current GPU would start CUDA in a process that may never use it.
+  const std::string& refusal = gpuRefusal(std::max<int>(device.index(), 0));
+  if (!refusal.empty()) {
+    TORCH_WARN_ONCE("torch_fuser cannot run kernels, so it leaves TorchScript graphs unfused: ",
+                    refusal);
+  }
+  return refusal.empty();
 }
 
 std::vector<jit::Node*> allNodes(jit::Block* block) {

@@ -19,6 +19,9 @@ bool isProfile(const jit::Node* node);
 // The value that profiling nodes pass on.
 jit::Value* unprofiled(jit::Value* value);
 
+// Whether kernels run on the device. Warns once of a GPU on which they cannot.
+bool isFusedOn(c10::Device device);
+
 class ScriptFacts {
  public:
   explicit ScriptFacts(const std::shared_ptr<jit::Graph>& graph);
