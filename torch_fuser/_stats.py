@@ -17,6 +17,8 @@ class Stats:
     """Kernels that the disk cache supplied instead."""
     fallbacks: int
     """Regions that run op by op because the compiler failed on them."""
+    declined: int = 0
+    """Calls of a region that ran op by op because kernels cannot take them."""
 
 
 def stats() -> Stats:

@@ -5,6 +5,7 @@
 
 #include "python/bindings.h"
 #include "support/error.h"
+#include "torch/donation.h"
 #include "torch/traced_op.h"
 
 namespace fuser {
@@ -79,7 +80,7 @@ GraphRunner::Step stepWith(const Results& results) {
 
 GraphRunner::Step operatorStep(const std::string& name, const std::string& overload,
                                const py::list& args, const py::dict& kwargs, const Results& results,
-                               bool isFixedView) {
+                               bool isFixedView, const std::optional<std::vector<bool>>& donated) {
   const auto op = torch::jit::findOperatorFor({name, overload});
   FUSER_CHECK(op, "there is no operator ", name, ".", overload);
   const c10::FunctionSchema& schema = op->schema();
@@ -97,6 +98,14 @@ GraphRunner::Step operatorStep(const std::string& name, const std::string& overl
     } else {
       FUSER_CHECK(parameter.default_value(), name, " needs its operand ", parameter.name());
       step.operands.push_back({.constant = *parameter.default_value()});
+    }
+  }
+  if (name == "fuser::run" || name == "fuser::run_") {
+    const size_t tensors = step.operands[step.operands.size() - 2].items.size();
+    if (tensors > 0) {  // a list of constants has no items, and nothing to donate
+      FUSER_CHECK(!donated || donated->size() == tensors, name, " is given ", tensors,
+                  " tensors, but `donated` has ", donated->size(), " flags");
+      step.call = donating(std::move(step.call), donated.value_or(std::vector(tensors, true)));
     }
   }
   step.returnsList =
@@ -166,7 +175,9 @@ py::list run(const GraphRunner& runner, const py::list& inputs) {
 void bindGraphRunner(py::module_& module) {
   py::class_<Slot>(module, "Slot", py::module_local()).def(py::init<int>());
   py::class_<GraphRunner::Step>(module, "Step", py::module_local())
-      .def_static("of_operator", operatorStep)
+      .def_static("of_operator", operatorStep, py::arg("name"), py::arg("overload"),
+                  py::arg("args"), py::arg("kwargs"), py::arg("results"), py::arg("is_fixed_view"),
+                  py::arg("donated") = py::none())
       .def_static("of_python", pythonStep);
   py::class_<GraphRunner, std::shared_ptr<GraphRunner>>(module, "GraphRunner", py::module_local())
       .def(py::init([](int inputs, std::vector<GraphRunner::Step> steps, const py::list& outputs) {

@@ -6,6 +6,7 @@
 #include "runtime/nvrtc.h"
 #include "support/options.h"
 #include "support/text.h"
+#include "torch/declined.h"
 
 namespace fuser {
 namespace {
@@ -14,9 +15,11 @@ void bindProcess(py::module_& module) {
   module.def("stats", [] {
     const Stats& now = stats();
     return py::make_tuple(now.launches.load(), now.compiles.load(), now.diskHits.load(),
-                          now.fallbacks.load());
+                          now.fallbacks.load(), now.declined.load());
   });
   module.def("count_fallback", [] { ++stats().fallbacks; });
+  module.def("begin_expecting_declined", beginExpectingDeclined);
+  module.def("end_expecting_declined", endExpectingDeclined);
   module.def("strict_enabled", strictEnabled);
   module.def("optimization_enabled", optimizationEnabled);
   module.def("emulation_enabled", emulationEnabled);
@@ -34,6 +37,7 @@ void bindProcess(py::module_& module) {
     const Device& gpu = gpuTarget(ordinal).device;
     return str(gpu.name, ", sm_", gpu.architecture, ", ", gpu.multiprocessors, " multiprocessors");
   });
+  module.def("gpu_refusal", gpuRefusal);
   module.def("set_emulated_device", setEmulatedDevice);
   module.def("host_compiler", emulator::hostCompilerPath);
 }

@@ -2,13 +2,13 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty_permuted.h>
 
 #include <atomic>
 #include <mutex>
 
 #include "support/containers.h"
 #include "support/error.h"
+#include "torch/tensors.h"
 
 namespace fuser {
 namespace {
@@ -48,8 +48,7 @@ void store(c10::IValue value, const GraphRunner::Result& result, Stack& slots) {
   if (value.isTensor() && !value.toTensor().defined()) {
     value = c10::IValue();
   } else if (result.order && value.isTensor() && !hasOrder(value.toTensor(), *result.order)) {
-    const at::Tensor& tensor = value.toTensor();
-    value = at::empty_permuted(tensor.sizes(), *result.order, tensor.options()).copy_(tensor);
+    value = copyInOrder(value.toTensor(), *result.order, value.toTensor().scalar_type());
   }
   slots[result.slot] = std::move(value);
 }
@@ -81,10 +80,7 @@ class GraphRunner::ViewMemo {
   }
 
   void learn(const at::Tensor& base, const at::Tensor& view) {
-    const bool isPlain = base.layout() == c10::kStrided && !base.is_nested() &&
-                         !base.is_quantized() && base.has_storage() &&
-                         !base.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
-    if (!isPlain || !view.is_alias_of(base)) return;
+    if (!isPlain(base) || !isPlain(view) || !view.is_alias_of(base)) return;
     std::call_once(learned_, [&] {
       keys_ = base.key_set();
       baseSizes_ = base.sizes().vec();
@@ -148,7 +144,7 @@ Stack GraphRunner::run(Stack inputs) const {
       continue;
     }
     for (const Operand& operand : step.operands) stack.push_back(evaluate(operand, slots));
-    // The call now holds the last reference to these, and a fused one can reuse their memory.
+    // The call now holds the last reference to these, and a fused one can reuse those donated.
     release(lastUsedBy_[index]);
     step.call(stack);
     if (memo) memo->learn(base, stack.front().toTensor());

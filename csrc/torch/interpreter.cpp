@@ -2,7 +2,6 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_permuted.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,6 +9,7 @@
 #include "program/op_table.h"
 #include "support/containers.h"
 #include "torch/dtypes.h"
+#include "torch/tensors.h"
 
 namespace fuser {
 namespace {
@@ -304,8 +304,7 @@ class Interpreter {
     TORCH_CHECK(std::ssize(order) == value.dim(), "fuser: a result has ", value.dim(),
                 " axes, but its order lists ", order.size());
     if (canKeep && value.permute(order).is_contiguous()) return value;
-    return at::empty_permuted_symint(value.sym_sizes(), order, value.options().dtype(dtype))
-        .copy_(value);
+    return copyInOrder(value, order, dtype);
   }
 
   const Program& program_;

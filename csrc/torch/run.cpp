@@ -12,6 +12,7 @@
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/options.h"
+#include "torch/declined.h"
 #include "torch/dtypes.h"
 #include "torch/interpreter.h"
 #include "torch/reproducer.h"
@@ -49,21 +50,25 @@ class Arguments {
     }
   }
 
-  // False if some tensor is not one that a kernel on `device` can take.
-  bool describeTensors(int writtenCount) {
+  // Why a kernel on `device` cannot take one of the tensors, or nothing.
+  std::string describeTensors(int writtenCount) {
     for (const at::Tensor* source : sources) {
       const std::optional<DType> dtype = toDType(source->scalar_type());
       const bool onHost = source->device() != device;
-      if (!dtype || source->layout() != c10::kStrided || source->is_nested()) return false;
+      if (!dtype) return fuser::str("tensor ", tensors.size(), " is ", source->scalar_type());
+      if (source->layout() != c10::kStrided || source->is_nested()) {
+        return fuser::str("tensor ", tensors.size(), " is not strided");
+      }
       if (onHost && (!source->is_cpu() || source->dim() > 0 || count(tensors) < writtenCount)) {
-        return false;
+        return fuser::str("tensor ", tensors.size(), " is on ", source->device(), ", not on ",
+                          device);
       }
       tensors.push_back({.dtype = *dtype,
                          .sizes = {source->sizes().data(), source->sizes().size()},
                          .strides = {source->strides().data(), source->strides().size()},
                          .onHost = onHost});
     }
-    return true;
+    return "";
   }
 
   Call toCall(const Target* target) const {
@@ -92,7 +97,7 @@ bool settleDevice(const CachedProgram& cached, Arguments& arguments) {
     if (isFree) arguments.device = withOrdinal(named);
     if (arguments.device != withOrdinal(named)) return false;
   }
-  return arguments.device.is_cuda() || (arguments.device.is_cpu() && emulationEnabled());
+  return true;
 }
 
 // Takes memory from PyTorch's allocator for the current device, without the dispatcher.
@@ -118,8 +123,8 @@ class TorchAllocator final : public Allocator {
   void* resultOver(int position, DType dtype, std::span<const int64_t> sizes,
                    std::span<const int64_t> strides) override {
     const int index = position - count(call_.written);
-    const bool expires = index >= 0 && index < count(call_.expiring) && call_.expiring[index];
-    if (!expires || !ownsItsMemory(call_.tensors[index])) return result(dtype, sizes, strides);
+    const bool isDonated = index >= 0 && index < count(call_.donated) && call_.donated[index];
+    if (!isDonated || !ownsItsMemory(call_.tensors[index])) return result(dtype, sizes, strides);
     overwritesInput_ = true;
     results.push_back(at::detail::make_tensor<c10::TensorImpl>(
         c10::Storage(call_.tensors[index].storage()), keys_,
@@ -152,12 +157,12 @@ class TorchAllocator final : public Allocator {
   c10::DataPtr workspace_;
 };
 
-void reportMissingSetup(const SetupError& error) {
-  TORCH_CHECK(!strictEnabled(), "torch_fuser: ", error.what());
+void reportMissingSetup(std::string_view cause) {
+  TORCH_CHECK(!strictEnabled(), "torch_fuser: ", cause);
   ++stats().fallbacks;
   static std::atomic<bool> hasWarned{false};
   if (hasWarned.exchange(true)) return;
-  warn(str("torch_fuser cannot run kernels, so PyTorch runs every op: ", error.what()));
+  warn(str("torch_fuser cannot run kernels, so PyTorch runs every op: ", cause));
 }
 
 void reportFailure(CachedProgram& cached, const Call& call, const std::exception& error) {
@@ -170,14 +175,22 @@ void reportFailure(CachedProgram& cached, const Call& call, const std::exception
            script.empty() ? "" : "\nThis script reproduces the failure: ", script));
 }
 
-// Empty if the interpreter has to run the call.
-std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall) {
+// Empty if the interpreter has to run the call. If that is because kernels decline it, `declined`
+// says why.
+std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall,
+                                                  std::string& declined) {
   CachedProgram& cached = *programCall.cached;
   const Program& program = *cached.program;
   Arguments arguments(programCall);
-  if (!settleDevice(cached, arguments) || !arguments.describeTensors(program.writtenCount)) {
+  const bool hasOneDevice = settleDevice(cached, arguments);
+  const c10::Device device = arguments.device;
+  if (!runsKernels(device)) {
+    if (device.is_cuda()) reportMissingSetup(gpuRefusal(device.index()));
     return std::nullopt;
   }
+  declined = hasOneDevice ? arguments.describeTensors(program.writtenCount)
+                          : fuser::str("it names another device than ", device);
+  if (!declined.empty()) return std::nullopt;
   if (cached.hasFailedToLaunch) {
     ++stats().fallbacks;
     return std::nullopt;
@@ -191,14 +204,16 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
         isWritten ? source.mutable_data_ptr() : const_cast<void*>(source.const_data_ptr());
     // CPU weights mapped from a safetensors file can start at any byte. On a GPU none can.
     if (source.is_cpu() && reinterpret_cast<uintptr_t>(tensor.data) % source.itemsize() != 0) {
-      if (isWritten) return std::nullopt;
+      if (isWritten) {
+        declined = fuser::str("tensor ", i, " is written to, and is not aligned");
+        return std::nullopt;
+      }
       const at::Tensor& copy = alignedCopies.emplace_back(source.clone());
       tensor.data = copy.mutable_data_ptr();
       tensor.strides = {copy.strides().data(), copy.strides().size()};
     }
   }
 
-  const c10::Device device = arguments.device;
   const c10::DeviceGuard guard(device);
   Call call = arguments.toCall(nullptr);
   if (device.is_cuda()) {
@@ -212,15 +227,15 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
     TorchAllocator allocator(programCall, device.is_cuda(), changesInputs);
     plan->run(call, allocator);
     return std::move(allocator.results);
-  } catch (const Unsupported&) {
-    return std::nullopt;
+  } catch (const Unsupported& error) {
+    declined = error.what();
   } catch (const c10::Error&) {  // out of memory
     throw;
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const SetupError& error) {
     if (plan && changesInputs) throw;
-    reportMissingSetup(error);
+    reportMissingSetup(error.what());
   } catch (const std::exception& error) {
     const bool isBadIndex = plan && dynamic_cast<const std::out_of_range*>(&error);
     TORCH_CHECK_INDEX(!isBadIndex, error.what());
@@ -262,9 +277,19 @@ ProgramCall::ProgramCall(std::string_view op, std::string_view text, at::TensorL
   }
 }
 
+bool runsKernels(c10::Device device) {
+  if (device.is_cuda()) return gpuRefusal(withOrdinal(device).index()).empty();
+  return device.is_cpu() && emulationEnabled();
+}
+
 std::vector<at::Tensor> runProgram(const ProgramCall& call) {
-  if (std::optional<std::vector<at::Tensor>> results = runKernels(call)) return std::move(*results);
-  return interpret(*call.cached->program, call.written, call.tensors, call.scalars);
+  std::string declined;
+  if (auto results = runKernels(call, declined)) return std::move(*results);
+  // First, so that a call that is simply invalid raises eager's error.
+  std::vector<at::Tensor> results =
+      interpret(*call.cached->program, call.written, call.tensors, call.scalars);
+  if (!declined.empty()) reportDeclined(call.cached->text, declined);
+  return results;
 }
 
 std::vector<KernelReport> explainCall(std::string_view text, at::TensorList written,
@@ -272,8 +297,8 @@ std::vector<KernelReport> explainCall(std::string_view text, at::TensorList writ
                                       const Target& target) {
   const ProgramCall call("explain", text, written, tensors, scalars);
   Arguments arguments(call);
-  FUSER_SUPPORTED(arguments.describeTensors(count(written)),
-                  "a tensor has a dtype, a layout or a device that the kernels cannot take");
+  const std::string refusal = arguments.describeTensors(count(written));
+  FUSER_SUPPORTED(refusal.empty(), refusal);
   // Made-up addresses, with the alignment and the overlaps of the real ones.
   constexpr int kStorageBits = 42;
   std::unordered_map<const void*, uintptr_t> storages;

@@ -22,13 +22,22 @@ struct ProgramCall {
   at::TensorList written;
   at::TensorList tensors;
   c10::ArrayRef<at::Scalar> scalars;
-  // Which of `tensors` nobody holds but this call, so that a result may overwrite them.
-  c10::ArrayRef<bool> expiring;
+  // Which of `tensors` the caller donates and nobody else holds, so that a result may overwrite
+  // them.
+  c10::ArrayRef<bool> donated;
 };
 
+// Whether the device is a GPU that can run kernels, or the CPU with the emulator on.
+bool runsKernels(c10::Device device);
+
 // The tensors must be plain ones, on a CPU or a GPU. A failure of the compiler raises in strict
-// mode, and otherwise warns once and is interpreted.
+// mode, and otherwise warns once and is interpreted. A call that kernels decline is interpreted and
+// reported.
 std::vector<at::Tensor> runProgram(const ProgramCall& call);
+
+// Calls fuser::run through PyTorch's dispatcher, so that any tensors will do.
+std::vector<at::Tensor> dispatchRun(std::string_view text, at::TensorList tensors,
+                                    c10::ArrayRef<at::Scalar> scalars);
 
 // Compiles the kernels that such a call would launch on `target`, and launches none. Meta tensors
 // will do. Throws Unsupported if PyTorch would run it.

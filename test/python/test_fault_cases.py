@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from declining import expect_declined
 from fault_cases import CASES
 from helpers import assert_fused, assert_same_layout
 from torch.utils._pytree import tree_leaves
 
 # Dynamo alone takes many seconds over these.
 SLOW = {"very_deep_chain", "hundreds_of_inputs"}
+# Kernels take a written tensor to share no memory with another.
+DECLINED = {"overlapping_views_as_inputs": 1}
 
 
 def shared_storage(results, inputs):
@@ -22,7 +25,7 @@ def shared_storage(results, inputs):
 def test_matches_eager(case, device):
     function, calls = case.build(device)
     fused = torch.compile(function, backend="fuser")
-    with assert_fused():
+    with assert_fused(), expect_declined(DECLINED.get(case.name, 0)):
         for inputs, eager_inputs in zip(calls, case.build(device)[1], strict=True):
             results, expected = tree_leaves(fused(*inputs)), tree_leaves(function(*eager_inputs))
             assert_same_layout(results, expected)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from declining import expect_declined
 from fuzzing import checker
 from fuzzing.case import Call, Case, Input, Ref
 from fuzzing.generator import generate
@@ -95,7 +96,9 @@ def test_batch_norm_of_a_transposed_input_has_eagers_strides(device):
         return %y"""
     x = torch.randn(3, 4, device=device).t()
     eager = torch.ops.aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 0.25)[0]
-    torch.testing.assert_close(torch.ops.fuser.run(program, [x], [])[0], eager, check_stride=True)
+    with expect_declined(1):
+        (y,) = torch.ops.fuser.run(program, [x], [])
+    torch.testing.assert_close(y, eager, check_stride=True)
 
 
 def test_what_is_too_long_to_hold_is_not_hoisted(device):

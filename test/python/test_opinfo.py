@@ -11,6 +11,7 @@ import itertools
 import backend_sweep
 import pytest
 import torch
+from declining import allow_declined
 from helpers import DEVICE, assert_fused
 from op_calls import DTYPES, TABLE, Recorder, check
 from torch.testing._internal.common_methods_invocations import op_db
@@ -101,7 +102,7 @@ def verify(call, dynamic):
         return
     results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None
     try:
-        with torch.no_grad():
+        with torch.no_grad(), allow_declined():  # LEFT_TO_PYTORCH names those that may be
             fused = check(call, results, dynamic)
     except RuntimeError as error:
         reasons = [reason for reason in REFUSALS if reason in str(error)]
@@ -216,7 +217,8 @@ def test_what_eager_refuses_is_refused(op):
                 call.eager()
             except Exception:
                 results = [True] * max(len(call.op._schema.returns), 1)
-                with pytest.raises((RuntimeError, IndexError, ValueError, TypeError)):
+                errors = RuntimeError, IndexError, ValueError, TypeError
+                with pytest.raises(errors), allow_declined():
                     call.run(results)
                     pytest.fail(f"accepted {call}")
                 counts["refused as in eager"] += 1

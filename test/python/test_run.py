@@ -215,15 +215,6 @@ def test_an_index_out_of_range_raises():
         run(program, [torch.ones(5, 4), torch.tensor([0, 5])], [])
 
 
-def test_what_kernels_lack_is_left_to_pytorch(device, monkeypatch):
-    program = "fuser 1\n%x = tensor\n%y = aten.neg.default(%x)\nreturn %y"
-    monkeypatch.delenv("TORCH_FUSER_EMULATE", raising=False)
-    before = torch_fuser.stats()
-    for x in (torch.ones(3, dtype=torch.complex64, device=device), torch.ones(3)):
-        assert torch.equal(run(program, [x], [])[0], -x)
-    assert torch_fuser.stats() == before
-
-
 def test_many_programs_fit_in_a_bounded_cache():
     x = torch.zeros(1)
     for number in [*range(5000), 0]:

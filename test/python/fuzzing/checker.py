@@ -2,9 +2,10 @@
 
 import itertools
 from dataclasses import replace
-from operator import getitem
 
 import torch
+from declining import allow_declined
+from donating import run_donating
 from helpers import DEVICE
 from torch.utils._pytree import tree_map_only
 
@@ -12,10 +13,7 @@ import torch_fuser
 from fuzzing.case import Call, Input, Ref, move
 from fuzzing.generator import EAGER_ERRORS
 from fuzzing.reference import NoReference, evaluate, same
-from torch_fuser._fx.execute.regions import RUN_IN_PLACE
-from torch_fuser._fx.execute.runner import make_runner
 from torch_fuser._fx.graph.nodes import is_dense
-from torch_fuser._options import Options
 
 use_device = torch_fuser._library.native.set_emulated_device
 _attempts = itertools.count()
@@ -29,7 +27,7 @@ def _run(op, text, case, reference):
     return results, [t.new_empty(0).set_(t.untyped_storage()) for t in (*written, *tensors)]
 
 
-def _run_on_expiring_inputs(text, case, reference):
+def _run_on_donated_inputs(text, case, reference):
     """As a compiled graph does, so that results may take the memory of the inputs."""
 
     def own(tensor):
@@ -39,15 +37,8 @@ def _run_on_expiring_inputs(text, case, reference):
         return torch.empty_strided(*layout, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
 
     written, tensors, scalars = ([reference.values[n].eager for n in g] for g in case.parameters())
-    graph = torch.fx.Graph()
-    inputs = [graph.placeholder(f"x{i}") for i in range(len(written) + len(tensors))]
-    operands = text, inputs[: len(written)], inputs[len(written) :], scalars
-    call = graph.call_function(RUN_IN_PLACE, operands)
-    graph.output([graph.call_function(getitem, (call, i)) for i in range(len(case.outputs))])
-    call.meta["val"] = [None] * len(case.outputs)
-    for node, tensor in zip(inputs, written + tensors):
-        node.meta["val"] = tensor
-    return make_runner(graph, None, Options()).run([own(t) for t in written + tensors])
+    written, tensors = ([own(tensor) for tensor in group] for group in (written, tensors))
+    return run_donating(text, written, tensors, scalars, [True] * len(tensors), len(case.outputs))
 
 
 def _layout(tensor, with_strides):
@@ -91,7 +82,7 @@ def _check_call(case, text, sizes):
             return f"wrong result %{number}: {problem}"
     if not all(same(got, want).all() for got, want in zip(memory, eager_memory)):
         return "wrong contents of an input after the call"
-    again = _run_on_expiring_inputs(text, case, reference)
+    again = _run_on_donated_inputs(text, case, reference)
     if not all(same(got, want).all() for got, want in zip(again, actual, strict=True)):
         return "other results where they may overwrite the inputs"
     if torch_fuser.stats().fallbacks > before.fallbacks:
@@ -110,7 +101,9 @@ def find_failure(case):
     text = f"{case.text()}# {next(_attempts)}\n"
     use_device(case.device)
     try:
-        return next(filter(None, (_check_call(case, text, sizes) for sizes in case.calls)), None)
+        with allow_declined():  # `_check_call` knows which calls may be
+            failures = (_check_call(case, text, sizes) for sizes in case.calls)
+            return next(filter(None, failures), None)
     finally:
         use_device("H100")
 
