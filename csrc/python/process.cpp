@@ -18,6 +18,7 @@ void bindProcess(py::module_& module) {
                           now.fallbacks.load(), now.declined.load());
   });
   module.def("count_fallback", [] { ++stats().fallbacks; });
+  module.def("count_declined", countDeclined);
   module.def("begin_expecting_declined", beginExpectingDeclined);
   module.def("end_expecting_declined", endExpectingDeclined);
   module.def("strict_enabled", strictEnabled);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
 #include <torch/library.h>
 
 #include <bit>
@@ -68,6 +69,7 @@ class DeviceKernel : public c10::OperatorKernel {
   std::shared_ptr<const GraphRunner> graphFor(const Stack& arguments) {
     Key key;
     key.reserve(64);
+    key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
     for (const c10::IValue& argument : arguments) describe(argument, key);
     {
       const std::lock_guard lock(mutex_);
