@@ -17,29 +17,9 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    from torch._dynamo.utils import flatten_graph_inputs
+    from torch_fuser._fx.dynamo import compile_dynamo_graph
 
-    from torch_fuser._fx.autograd import compile_graph, trace_and_compile
-    from torch_fuser._fx.optimize.attention import simplify_masks
-
-    settings = parse_options(mode, options)
-    if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
-        flat: Callable[..., Any] = flatten_graph_inputs(
-            module, inputs, lambda *args: backend(*args, mode=mode, options=options)
-        )
-        return flat
-    cuda_graphs = None
-    if settings.cuda_graphs and torch.cuda.is_available():
-        from torch_fuser._fx.execute.cuda_graphs import CudaGraphs
-
-        cuda_graphs = CudaGraphs()
-
-    def finish(fused: Any, owner: Any, kind: str) -> Any:
-        run = compile_graph(fused, owner, settings)
-        return cuda_graphs.wrap(run, owner, kind) if cuda_graphs else run
-
-    simplify_masks(module)
-    return trace_and_compile(module, inputs, settings, finish)
+    return compile_dynamo_graph(module, inputs, parse_options(mode, options))
 
 
 def _reset() -> None:

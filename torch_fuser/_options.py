@@ -20,6 +20,8 @@ class Options:
     offline: bool = False
     # False where sizes are symbolic only so that the graph is right for any.
     expect_new_sizes: bool = True
+    # For fuse(): autograd will differentiate the finished graph.
+    keeps_autograd: bool = False
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

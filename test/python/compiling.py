@@ -22,9 +22,9 @@ def results_and_gradients(function, inputs):
     return [*results, *torch.autograd.grad(roots, leaves, cotangents)]
 
 
-def assert_like_eager(function, inputs, fused=None, reference=None):
+def assert_like_eager(function, inputs, fused=None, reference=None, unfused=()):
     """Fused kernels give eager's layout, and results and gradients as accurate as the rule asks."""
-    with assert_fused():
+    with assert_fused(unfused=unfused):
         actual = results_and_gradients(fused or compiled(function), inputs)
     eager = results_and_gradients(function, inputs)
     exact = results_and_gradients(reference or function, to_float64(inputs))

@@ -42,6 +42,9 @@ def device():
 
 @pytest.fixture(autouse=True)
 def fresh_start():
+    from helpers import UNFUSED
+
+    UNFUSED.names.clear()
     torch.manual_seed(0)
     yield
     if "torch._dynamo.eval_frame" in sys.modules:

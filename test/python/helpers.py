@@ -1,7 +1,9 @@
 """Checks that the tests share."""
 
 import contextlib
+import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,17 +17,51 @@ ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+class _UnfusedOps(logging.Handler):
+    """The ops that the FX front end has left to PyTorch, by the names that tests give them."""
+
+    FAMILIES = (
+        (r"(add|b|badd)?b?mm|mv|dot", "matmul"),
+        (r"convolution.*", "convolution"),
+        (r"scaled_dot_product.*", "attention"),
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def emit(self, record):
+        target = record.args[0]
+        name = getattr(target, "overloadpacket", target).__name__.lstrip("_")
+        if name not in ("getitem", "run", "run_"):
+            families = (family for pattern, family in self.FAMILIES if re.fullmatch(pattern, name))
+            self.names.add(next(families, name))
+
+
+UNFUSED = _UnfusedOps()
+_log = logging.getLogger("torch_fuser._unfused")
+_log.addHandler(UNFUSED)
+_log.setLevel(logging.DEBUG)
+_log.propagate = False
+
+
 @contextlib.contextmanager
-def assert_fused(launches=None):
-    """The block launches fused kernels, exactly `launches` if given, and nothing falls back."""
+def assert_fused(launches=None, unfused=()):
+    """The block launches fused kernels, exactly `launches` if given, and nothing falls back.
+
+    `unfused` names the only ops that may be left to PyTorch, in all the graphs that the test has
+    compiled since its last such block. "matmul", "convolution" and "attention" name families.
+    """
     before = torch_fuser.stats()
     yield
-    after = torch_fuser.stats()
+    after, left = torch_fuser.stats(), sorted(UNFUSED.names - set(unfused))
+    UNFUSED.names.clear()
     assert after.fallbacks == before.fallbacks, "a region fell back to the interpreter"
     if launches is None:
         assert after.launches > before.launches, "no fused kernel was launched"
     else:
         assert after.launches - before.launches == launches
+    assert not left, f"these ops stayed unfused: {left}"
 
 
 def to_float64(values):

@@ -1,9 +1,11 @@
 """torch_fuser.fuse: FX in, FX out."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +13,15 @@ import torch.utils._pytree as pytree
 from torch.fx import Graph, GraphModule, Node
 
 from torch_fuser._containers import Containers, is_plain
-from torch_fuser._fuse.assumptions import assert_distinct, assert_like_examples, reads_after_writes
+from torch_fuser._fuse.assumptions import assert_like_examples
+from torch_fuser._fuse.overlaps import assert_apart, timeline
 from torch_fuser._fuse.trace_repairs import (
     LstmStates,
     accept_any_strides,
     allow_backward,
     detaching_no_grad_blocks,
 )
+from torch_fuser._fused_module import Mode, autocast_state, load
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.trace import (
     errors_unlogged,
@@ -58,8 +62,9 @@ def _add_inputs(graph: Graph, names: list[str], inputs: Sequence[Any]) -> list[N
 
 
 def _fuse(
-    module: GraphModule, inputs: Sequence[Any], options: Options, symbolic: bool
+    module: GraphModule, inputs: Sequence[Any], options: Options, suffix: str, symbolic: bool
 ) -> GraphModule:
+    """The names of the graph's constants end with `suffix`."""
     names, keywords = _parameters(module)
     state: dict[str, Any] = dict([*module.named_parameters(), *module.named_buffers()])
     leaves, input_layout = pytree.tree_flatten(tuple(inputs))
@@ -84,7 +89,7 @@ def _fuse(
 
     with detaching_no_grad_blocks(module):
         traced = trace(flat, [*fake_state, *fakes], mode)
-    hazards = reads_after_writes(traced.graph)
+    original_times = timeline(traced.graph, is_functional=True)
     rewrite(traced, options)
     allow_backward(traced.graph)
     accept_any_strides(traced.graph, options)
@@ -94,9 +99,8 @@ def _fuse(
     leaf_nodes = _add_inputs(graph, names, inputs)
     assert_like_examples(graph, leaf_nodes, fakes, mode.shape_env)
     sources = [*(graph.create_node("get_attr", name) for name in state), *leaf_nodes]
-    for written, other in hazards:
-        if min(written, other) >= len(state):
-            assert_distinct(graph, sources[written], sources[other])
+    timelines = original_times, timeline(fused, is_functional=False)
+    assert_apart(graph, leaf_nodes, [times[len(state) :] for times in timelines])
     results: Any = graph.graph_copy(fused, dict(zip(fused.find_nodes(op="placeholder"), sources)))
     if is_plain(output_layouts[0]):
         graph.output(pytree.tree_unflatten(results, output_layouts[0]))
@@ -106,8 +110,24 @@ def _fuse(
     for node in graph.nodes:
         node.meta.clear()  # fake tensors cannot be saved
         if node.op == "get_attr" and node.target not in state:
-            state[node.target] = operator.attrgetter(node.target)(traced)
+            constant = operator.attrgetter(node.target)(traced)
+            node.target += suffix
+            state[node.target] = constant
     return GraphModule(state, graph)
+
+
+@contextlib.contextmanager
+def _in_mode(module: GraphModule, mode: Mode, flags: dict[Any, bool]) -> Iterator[None]:
+    """`flags` has the training mode of submodules that are not to follow `mode`."""
+    with contextlib.ExitStack() as stack:
+        for part in module.modules():
+            stack.callback(setattr, part, "training", part.training)
+            part.training = flags.get(part, mode[0])
+        for kind in ("cpu", "cuda"):
+            stack.enter_context(
+                torch.autocast(kind, dict(mode[1]).get(kind), kind in dict(mode[1]), False)
+            )
+        yield
 
 
 def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) -> GraphModule:
@@ -123,12 +143,40 @@ def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) 
     settings = parse_options(None, options)
     if settings.check or settings.cuda_graphs:
         raise ValueError("torch_fuser.fuse has only the options eager_rounding and exclude")
-    settings = dataclasses.replace(settings, expect_new_sizes=False)
+    settings = dataclasses.replace(settings, expect_new_sizes=False, keeps_autograd=True)
     names, keywords = _parameters(module)
     if keywords and len(inputs) != len(names):
         raise TypeError(
             f"example_inputs has {len(inputs)} items, but the exported program takes "
             f"{', '.join(names)}. Give its keyword arguments after the others."
         )
-    with errors_unlogged():
-        return with_symbols_if_possible(functools.partial(_fuse, module, inputs, settings))
+    fakes = new_fake_mode()  # so that the result keeps no example alive
+    examples = pytree.tree_map_only(torch.Tensor, lambda x: fake_like(fakes, x, "", False), inputs)
+    first: Mode = module.training, autocast_state()
+    numbers = itertools.count(1)
+
+    def fuse_for(mode: Mode, suffix: str | None = None) -> GraphModule:
+        suffix = f"_{next(numbers)}" if suffix is None else suffix
+        attempt = functools.partial(_fuse, module, examples, settings, suffix)
+        with errors_unlogged(), _in_mode(module, mode, flags if mode[0] == first[0] else {}):
+            return with_symbols_if_possible(attempt)
+
+    flags = {part: part.training for part in module.modules()}
+    plain = fuse_for(first, "")
+    state = dict(
+        [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+    )
+    state = dict(plain.named_buffers()) | state
+    hidden = list(state.keys() - module.state_dict().keys())
+    # Only a submodule that the graph calls can look at its mode. The graph's own code is fixed.
+    follows_training = any(
+        not isinstance(module.get_submodule(node.target), GraphModule)
+        and node.target != "_guards_fn"
+        for node in module.graph.find_nodes(op="call_module")
+    )
+    fused = load(plain, state, hidden, first, module.training, follows_training, {})
+    fused._fuse_for = fuse_for
+    return fused

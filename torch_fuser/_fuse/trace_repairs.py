@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 from torch.overrides import TorchFunctionMode
 
-from torch_fuser._fx.graph.nodes import RESHAPES, aten, base_of, is_fusible
+from torch_fuser._fx.graph.fusibility import is_fusible
+from torch_fuser._fx.graph.nodes import RESHAPES, aten, base_of
 from torch_fuser._options import Options
 
 

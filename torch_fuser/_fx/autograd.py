@@ -1,29 +1,29 @@
 """Drives AOTAutograd: traces forward and backward together, rewrites, and partitions."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_fuser._fx.execute.check_passes import History, copies_of
+from torch_fuser._fx.execute.inductor_ops import compile_inductor_ops
 from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
-from torch_fuser._fx.graph.simplify import remove_identities
+from torch_fuser._fx.execute.versions import share_version_counters
 from torch_fuser._fx.patches.inlining import inlining_ops
 from torch_fuser._fx.patches.upsampling import upsampling_whole
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
+from torch_fuser._fx.training.backward import Backward, accept_unmaterialized, configuring_backward
+from torch_fuser._fx.training.check_partition import check_partition
 from torch_fuser._fx.training.partition import partition
-from torch_fuser._fx.training.unmaterialized import (
-    compile_on_demand,
-    may_be_unmaterialized,
-    without_zero_gradients,
-)
+from torch_fuser._fx.training.saved import mark_volatile_inputs
 from torch_fuser._library import native
 from torch_fuser._options import Options
 
@@ -33,6 +33,7 @@ Finisher = Callable[[FusedGraph, GraphModule, str], BoxedFunction]
 
 def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> BoxedFunction:
     plan_calls(fused.graph)  # a failure shows when the region is first called
+    compile_inductor_ops(fused.graph, owner)
     return boxed(make_runner(fused.graph, owner, options).run)
 
 
@@ -45,7 +46,7 @@ def _our_work(options: Options) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if native.strict_enabled() or options.offline:
+        if native.strict_enabled() or options.offline or options.check:
             raise
         native.count_fallback()
         warnings.warn(
@@ -56,63 +57,102 @@ def _our_work(options: Options) -> Iterator[None]:
         raise _PassError from error
 
 
-def trace_and_compile(
-    module: torch.nn.Module, inputs: Sequence[Any], options: Options, finish: Finisher
-) -> Callable[..., Any]:
-    # Whether backward gets None in place of gradients that are all zeros.
-    skips_zeros = False
-    has_subclasses = any(map(is_traceable_wrapper_subclass, inputs))
-    can_skip_zeros = not (options.cuda_graphs or options.offline or has_subclasses)
+def _checking(run: BoxedFunction, checks: list[Callable[[Any], None]]) -> BoxedFunction:
+    def call(inputs: list[Any]) -> Any:
+        before = copies_of(inputs)
+        results = run(inputs)  # which raises first if a kernel is wrong
+        with torch._C._DisableAutocast():
+            for check in checks:
+                check(before)
+        return results
 
-    def compile_module(kind: str, traced: GraphModule) -> BoxedFunction:
-        try:
-            with _our_work(options):
-                if kind == "inference":
-                    remove_identities(traced.graph)
-                    rewrite(traced, options)
-                return finish(fuse_graph(traced, options), traced, kind)
-        except _PassError:
-            if kind != "backward":
-                raise
-            # Forward has run already, so it is too late to go back to the original module.
-            return boxed(torch.fx.Interpreter(traced).boxed_run)
+    return boxed(call)
 
-    # Backward is compiled on its first run, which may be inside a function that Dynamo traces.
-    @torch.compiler.disable
-    def compile_backward(traced: GraphModule, _: Any) -> BoxedFunction:
-        compile_variant = functools.partial(compile_module, "backward")
-        return (
-            compile_on_demand(traced, compile_variant) if skips_zeros else compile_variant(traced)
-        )
 
-    def split(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-        nonlocal skips_zeros
-        with _our_work(options):
-            remove_identities(joint.graph)
-            rewrite(joint, options)
-            forward, backward = partition(joint, inputs, options, **settings)
-        skips_zeros = can_skip_zeros and may_be_unmaterialized(backward.graph)
-        return forward, backward
-
-    # We never write to a saved tensor, so there is no reason to refuse `retain_graph=True`.
+def _settings(options: Options) -> Any:
     config: Any = torch._functorch.config
-    settings = config.patch(
-        donated_buffer=False,
+    # Backward belongs outside autocast. Traced inside, it would reach a float32 island's matmuls.
+    is_default = config.backward_pass_autocast == "same_as_forward"
+    return config.patch(
+        backward_pass_autocast="off" if is_default else config.backward_pass_autocast,
+        cse=False,  # merge_duplicates has merged what may be
+        donated_buffer=False,  # we overwrite a saved tensor only if nothing else holds it
         force_non_lazy_backward_lowering=options.offline,
         # A gradient usually has its result's strides. Any other guess costs a copy of it.
         guess_tangent_strides_as_outputs=True,
     )
-    try:
-        with settings, inlining_ops(), upsampling_whole():
-            compiled = aot_module_simplified(
-                module,  # type: ignore[arg-type]
-                inputs,
-                inference_compiler=lambda traced, _: compile_module("inference", traced),
-                fw_compiler=lambda traced, _: compile_module("forward", traced),
-                bw_compiler=compile_backward,
-                partition_fn=split,
-                keep_inference_input_mutations=True,
-            )
-    except _PassError:
-        return module.forward
-    return without_zero_gradients(compiled) if skips_zeros else compiled
+
+
+class Compilation:
+    """One module's way through AOTAutograd. `written` then says which inputs it writes to."""
+
+    def __init__(self, inputs: Sequence[Any], options: Options, finish: Finisher) -> None:
+        self._inputs, self._options, self._finish = inputs, options, finish
+        self._has_subclasses = any(map(is_traceable_wrapper_subclass, inputs))
+        self._backward = Backward(self._compile_backward)
+        self._checks: list[Callable[[Any], None]] = []
+        self._returned: int | None = None  # how many of forward's results are not merely saved
+        self._unmaterialized = False
+        self.written = [False] * len(inputs)
+
+    def run(self, module: torch.nn.Module) -> Callable[..., Any] | None:
+        """None if a pass failed."""
+        try:
+            with _settings(self._options), inlining_ops(), upsampling_whole():
+                compiled: Callable[..., Any] = aot_module_simplified(
+                    module,  # type: ignore[arg-type]
+                    self._inputs,
+                    inference_compiler=self._compile_forward,
+                    fw_compiler=self._compile_forward,
+                    bw_compiler=self._backward.compile,
+                    partition_fn=self._partition,
+                    keep_inference_input_mutations=True,
+                )
+        except _PassError:
+            return None
+        finally:
+            self._inputs = ()
+        if self._returned is not None and (self._unmaterialized or self._has_subclasses):
+            return configuring_backward(compiled, self._unmaterialized)
+        return compiled
+
+    def _partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+        options, self._returned = self._options, settings["num_fwd_outputs"]
+        with _our_work(options):
+            mark_volatile_inputs(joint.graph, settings.get("static_lifetime_input_indices") or [])
+            history = rewrite(joint, options)
+            forward, backward = partition(joint, inputs, options, **settings)
+            self._checks += check_partition(joint, forward, backward, self._returned, history)
+        if not (options.cuda_graphs or options.offline or self._has_subclasses):
+            self._unmaterialized = accept_unmaterialized(backward.graph)
+        return forward, backward
+
+    def _adjust_metadata(self) -> None:
+        metadata: Any = TracingContext.get().fw_metadata
+        # It would refuse `retain_graph=True`, and give a returned view a new version counter.
+        metadata.bw_donated_idxs, metadata.num_unsafe_view_outputs = [], 0
+        written = [info.mutates_data or info.mutates_metadata for info in metadata.input_info]
+        # AOTAutograd may have merged or unpacked inputs.
+        is_same = len(written) == len(self.written) and not self._has_subclasses
+        self.written = written if is_same else [any(written)] * len(self.written)
+
+    def _compile_forward(self, traced: GraphModule, _: Any) -> BoxedFunction:
+        options, is_inference = self._options, self._returned is None
+        self._adjust_metadata()
+        with _our_work(options):
+            history = rewrite(traced, options) if is_inference else History(traced, options)
+            fused = fuse_graph(traced, options, history)
+            run = self._finish(fused, traced, "inference" if is_inference else "forward")
+            run = share_version_counters(run, traced.graph, self._returned)
+        run = run if is_inference else self._backward.watching_for_hooks(run)
+        return _checking(run, [*self._checks, history.check]) if history.is_kept else run
+
+    def _compile_backward(self, traced: GraphModule) -> BoxedFunction:
+        try:
+            with _our_work(self._options):
+                history = History(traced, self._options)
+                run = self._finish(fuse_graph(traced, self._options, history), traced, "backward")
+        except _PassError:
+            # Forward has run already, so it is too late to go back to the original module.
+            return boxed(torch.fx.Interpreter(traced).boxed_run)
+        return _checking(run, [history.check]) if history.is_kept else run

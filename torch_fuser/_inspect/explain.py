@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_fuser._fx.autograd import trace_and_compile
+from torch_fuser._fx.autograd import Compilation
+from torch_fuser._fx.execute.inductor_ops import is_inductors
 from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, FusedGraph
 from torch_fuser._fx.execute.runner import boxed
+from torch_fuser._fx.graph.buffers import written_operands
 from torch_fuser._fx.graph.nodes import hint, is_view, tensors_of
 from torch_fuser._fx.optimize.attention import keep_attention_whole, simplify_masks
 from torch_fuser._inspect.report import Kernel, Report, Unfused, Vertex
@@ -88,7 +90,9 @@ class _Phase:
     def _leave(self, node: Node, reason: str) -> None:
         if _LIBRARY_CALL.fullmatch(_name(node.target)):
             reason = "PyTorch's libraries run matrix products, convolutions and attention"
-        if _does_work(node):
+        elif is_inductors(node):
+            reason = "Inductor compiles it"
+        if _does_work(node) or written_operands(node):
             self.unfused.append(Unfused(_name(node.target), reason, self.phase, _user_line(node)))
             self.kernel_of[node] = None
 
@@ -164,7 +168,7 @@ def _collect(
         examples = [n.meta["example_value"] if isinstance(n, Node) else n for n in results]
         simplify_masks(module)
         keep_attention_whole(module)
-        trace_and_compile(module, inputs, options, finish)
+        Compilation(inputs, options, finish).run(module)
 
         def run_nothing(*_: Any) -> Any:
             if whole:

@@ -5,11 +5,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torch_fuser._fx.graph.buffers import written_arguments
 
 # During a trace these would read memory that holds nothing, even for a captured tensor.
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -42,11 +47,38 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
+class _CapturedTensors(TorchDispatchMode):
+    """A trace would really write to a tensor that is no argument, unknown to the schema."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name, self._views = name, WeakIdKeyDictionary()
+
+    def holds(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and (not is_fake(value) or value in self._views)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(self.holds, written_arguments(op, args, kwargs or {}))):
+            raise RuntimeError(
+                f"@torch_fuser.op: {self._name} writes to a tensor that it captured. An op must "
+                "have no side effects: return the new value, and store it outside the op."
+            )
+        result = op(*args, **(kwargs or {}))
+        is_literal = op is torch.ops.aten.lift_fresh.default  # torch.tensor([1, 2])
+        if op.is_view and not is_literal and self.holds(args[0]):
+            self._views.update(dict.fromkeys(tree_leaves(result), True))
+        return result
+
+
 def checked_call(function: Callable[..., Any], args: Sequence[Any], count: int) -> Sequence[Tensor]:
     """The `count` tensors that `function` returns."""
-    name = function.__name__
+    name, is_traced = function.__name__, any(map(is_fake, args))
+    captured = _CapturedTensors(name)
     try:
-        with _Watcher(name) if any(map(is_fake, args)) else contextlib.nullcontext():
+        with contextlib.ExitStack() as watchers:
+            if is_traced:
+                watchers.enter_context(_Watcher(name))
+                watchers.enter_context(captured)
             returned = function(*args)
     except GuardOnDataDependentSymNode as error:
         raise RuntimeError(
@@ -64,4 +96,6 @@ def checked_call(function: Callable[..., Any], args: Sequence[Any], count: int) 
             f"{'a Tensor' if count == 1 else f'{count} Tensors'}, but returned "
             f"{f'({kinds})' if is_sequence else kinds}"
         )
-    return results
+    return [
+        result.clone() if is_traced and captured.holds(result) else result for result in results
+    ]

@@ -11,10 +11,10 @@ import torch
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_fuser._fx.autograd import compile_graph, trace_and_compile
+from torch_fuser._fx.autograd import Compilation, compile_graph
 from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.runner import make_runner
-from torch_fuser._fx.graph.nodes import aten
+from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.trace import (
     errors_unlogged,
@@ -41,7 +41,7 @@ def compile_inference(function: Function, fakes: list[Any], mode: FakeTensorMode
         return list(function(*(f if v is None else v for v, f in zip(values, fakes))))
 
     module = trace(of_tensors, tensors, mode)
-    if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+    if any(map(is_written, module.graph.find_nodes(op="placeholder"))):
         raise RuntimeError("a @torch_fuser.op must not write to its arguments")
     rewrite(module, _OPTIONS)
     graph = fuse_graph(module, _OPTIONS).graph
@@ -62,7 +62,7 @@ def compile_training(function: Function, fakes: list[Any], mode: FakeTensorMode)
 
     tensors = [fake for fake in fakes if isinstance(fake, torch.Tensor)]
     with tracing(TracingContext(mode)):
-        return trace_and_compile(Call(), tensors, _OPTIONS, finish)
+        return Compilation(tensors, _OPTIONS, finish).run(Call()) or Call()
 
 
 @dataclass
@@ -90,7 +90,8 @@ class Specializations:
         self._variants: dict[Any, list[_Variant]] = {}
 
     def find(self, *args: Any) -> Any:
-        kind, extents = (native.emulation_enabled(), *map(_kind, args)), _extents(args)
+        kind = native.emulation_enabled(), torch.get_default_dtype(), *map(_kind, args)
+        extents = _extents(args)
         for variant in self._variants.get(kind, ()):
             if variant.holds(extents):
                 return variant.compiled

@@ -175,7 +175,9 @@ class Caller:
             batch = [2] * ("batched gradients" in self.habits)
             zeros = leaf.new_zeros(*batch, *leaf.shape)
             self._note(f"gradient of {name}", zeros if gradient is None else gradient)
-        self._note("calls after backward", inputs["calls"])
+        # It also runs the backward of results that nothing uses, with their side effects.
+        if "unused results" not in self.habits:
+            self._note("calls after backward", inputs["calls"])
 
     def run(self, module, compile=None):
         later = {"several steps", "growing batch", "inputs aliased later", "retain_graph"}

@@ -46,7 +46,8 @@ SMOOTH = {
         "{out} = F.cross_entropy({a}.flatten(0, 1), target.flatten()); {y} = {a}",
         "{y} = F.linear({a}, like(weight, {a})); "
         "{out} = F.cross_entropy({y}.flatten(0, 1).float(), target.flatten(), label_smoothing=0.1)",
-        "{twin} = {a}.reshape(-1, 16).log_softmax(1); {out} = F.nll_loss({twin}, target.flatten()); "
+        "{twin} = {a}.reshape(-1, 16).log_softmax(1); "
+        "{out} = F.nll_loss({twin}, target.flatten()); "
         "{y} = ({twin} @ like(weight, {twin})).view(-1, 4, 16)",
         "{y} = {a}.log_softmax(1); {out} = F.nll_loss({y}, codes[:, :1].expand(-1, 16))",
         "{out} = F.mse_loss({a}, like(F.embedding(codes, table), {a})); {y} = {a} + {b}",
@@ -106,7 +107,8 @@ SMOOTH = {
         "dtype=torch.float64)); {y} = {a}",
     ],
     "resample": [
-        "{y} = F.interpolate({a}[:, None], scale_factor=(1.5, 7), mode='bilinear')[:, 0, 1:5, -16:]",
+        "{y} = F.interpolate({a}[:, None], scale_factor=(1.5, 7), mode='bilinear')"
+        "[:, 0, 1:5, -16:]",
         "{y} = F.avg_pool2d(F.interpolate({a}[:, None], scale_factor=2), 2)[:, 0]",
         "{y} = F.interpolate({a}.mT, scale_factor=1.2).mT",
         "{y} = F.avg_pool2d(F.pad({a}[:, None], (1, 1, 1, 1), 'reflect'), 3, 1)[:, 0]",

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_fuser._fx.decompose.windows import Axis, add_all, axes_of, pad_axis
-from torch_fuser._fx.graph.nodes import argument, aten, numel, refusal, value
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import argument, aten, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
 
 _SLIDING = {

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torch_fuser._fx.decompose.windows import pad_axis
-from torch_fuser._fx.graph.nodes import aten, numel, refusal, value
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import aten, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
 
 _MODES = {

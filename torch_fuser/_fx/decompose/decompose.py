@@ -11,28 +11,27 @@ from torch.fx import Graph, Node
 from torch_fuser._fx.decompose.losses import LOSSES
 from torch_fuser._fx.decompose.norms import NORMS
 from torch_fuser._fx.decompose.random import dropout_backward
+from torch_fuser._fx.decompose.resampling import takes_shortcut
+from torch_fuser._fx.graph.buffers import has_effects
+from torch_fuser._fx.graph.fusibility import DTYPES, in_table, refusal
 from torch_fuser._fx.graph.nodes import (
-    DTYPES,
     HALF_DTYPES,
     aten,
-    has_effects,
-    in_table,
     is_random,
     is_tensor,
     is_view,
     numel,
-    refusal,
     tensors_of,
     value,
 )
-from torch_fuser._fx.graph.rewrite import CONVERT, Function, Rewriter
+from torch_fuser._fx.graph.rewrite import CONVERT, Function, Rewriter, unrounded
 from torch_fuser._fx.patches.upsampling import UPSAMPLING
 
 
 def _eye(rows: int, columns: int | None = None, **settings: Any) -> torch.Tensor:
     arange = functools.partial(torch.arange, device=settings.get("device"))
     is_diagonal = arange(rows)[:, None] == arange(rows if columns is None else columns)
-    return is_diagonal.to(settings.get("dtype") or torch.get_default_dtype())
+    return is_diagonal.to(settings["dtype"])
 
 
 _OURS: dict[Any, Function] = {
@@ -42,6 +41,7 @@ _OURS: dict[Any, Function] = {
     aten.eye.default: _eye,
     aten.eye.m: _eye,
 }
+_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "total_weight")
 # PyTorch can decompose these, but its own kernels for them are better.
 _LIBRARY_OPS = (
     *(aten.addr, aten.baddbmm, aten.dot, aten.vdot, aten.mv, aten._euclidean_dist),
@@ -74,7 +74,9 @@ def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(aten, name)(*args[:3], value=args[3])
     if name in ("maximum", "minimum") and not isinstance(args[1], torch.Tensor):
         name = "clamp_min" if name == "maximum" else "clamp_max"
-    return getattr(aten, "linalg_vector_norm" if name == "norm" else name)(*args, **kwargs)
+    if name == "norm":
+        return aten.linalg_vector_norm(*args[:2], **dict(zip(["dtype"], args[2:])), **kwargs)
+    return getattr(aten, name)(*args, **kwargs)
 
 
 def _split_foreach(rewriter: Rewriter, node: Node) -> None:
@@ -91,7 +93,8 @@ def _split_foreach(rewriter: Rewriter, node: Node) -> None:
     results = []
     for index in range(len(value(node))):
         args = [arg[index] if isinstance(arg, list | tuple) else arg for arg in node.args]
-        results.append(rewriter.call(node, _for_each, name, *args, **node.kwargs))
+        traced = rewriter.trace(_for_each, (name, *args), node.kwargs)
+        results.append(rewriter.insert(node, *traced))
     rewriter.replace(node, results)
 
 
@@ -142,8 +145,10 @@ def decompose(rewriter: Rewriter) -> None:
             _split_foreach(rewriter, node)
     for node in rewriter.graph.nodes:
         if node.target in _OURS and _is_candidate(node, rewriter):
-            results = rewriter.call(node, _OURS[node.target], *node.args, **node.kwargs)
+            named = zip(node.target._schema.arguments, node.args)
+            args = [unrounded(arg) if each.name in _STATISTICS else arg for each, arg in named]
+            results = rewriter.call(node, _OURS[node.target], *args, **node.kwargs)
             rewriter.replace(node, results)
     for node in rewriter.graph.nodes:
-        if node.target in _stock() and _is_candidate(node, rewriter):
+        if node.target in _stock() and _is_candidate(node, rewriter) and not takes_shortcut(node):
             _apply_stock(rewriter, node)

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_fuser._fx.graph.nodes import RESHAPES, argument, aten, hint, numel, refusal, value
-from torch_fuser._fx.graph.rewrite import Function, Rewriter, downcast, upcast
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import RESHAPES, argument, aten, numel, value
+from torch_fuser._fx.graph.rewrite import Function, Rewriter, downcast, unrounded, upcast
 
 _FORWARD = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 _BACKWARD = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -102,10 +103,10 @@ def _row_sum(grad: Tensor, axis: int) -> Tensor:
 
 
 def _source(node: Any, axis: int, may_skip_rounding: bool = True) -> Node:
-    """Looks through casts, copies, and reshapes that keep the axes up to the class axis."""
+    """Looks through casts, copies and reshapes that keep the device and the leading axes."""
 
-    def leading(item: Any) -> list[int]:
-        return [hint(size) for size in value(item).shape[: axis + 1]]
+    def leading(item: Any) -> str:
+        return f"{value(item).device} {value(item).shape[: axis + 1]}"
 
     while node.target in _COPIES + RESHAPES and leading(node) == leading(node.args[0]):
         before, after = value(node.args[0]).dtype, value(node).dtype
@@ -160,12 +161,13 @@ def _rewrite_backward(rewriter: Rewriter, node: Node) -> None:
     if not any(known):
         return
     sums = [
-        rewriter.call(node, _gradient_at_targets, *term.args)
+        rewriter.call(node, _gradient_at_targets, *term.args[:-1], unrounded(term.args[-1]))
         if is_known
         else rewriter.call(node, _row_sum, term, axis)
         for term, is_known in zip(terms, known)
     ]
-    result = rewriter.call(node, _log_softmax_backward, terms, sums, log_probabilities, axis, dtype)
+    operands = terms, sums, unrounded(log_probabilities), axis, dtype
+    result = rewriter.call(node, _log_softmax_backward, *operands)
     rewriter.replace(node, result)
 
 

@@ -15,7 +15,8 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_fuser._fx.decompose.windows import Axis, add_all, axes_of, setting
-from torch_fuser._fx.graph.nodes import argument, aten, numel, refusal, value
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import argument, aten, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
 
 _FORWARD = aten.max_pool2d_with_indices.default

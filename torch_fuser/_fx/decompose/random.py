@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_fuser._fx.graph.nodes import aten, axis_order, refusal, tensors_of
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import aten, axis_order, tensors_of
 from torch_fuser._fx.graph.rewrite import Function, Rewriter, downcast, inverse, upcast
 
 UNIFORM = torch.ops.fuser.uniform.default

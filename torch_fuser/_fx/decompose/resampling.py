@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
-from torch_fuser._fx.graph.nodes import argument, aten, hint, numel, refusal, value
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import argument, aten, hint, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
-from torch_fuser._fx.patches.upsampling import LINEAR, NEAREST, backward_of
+from torch_fuser._fx.patches.upsampling import LINEAR, NEAREST, UPSAMPLING, backward_of
 
 
 def _enlarge(x: Tensor, factors: Sequence[int], averages: bool) -> Tensor:
@@ -39,6 +40,7 @@ _REWRITES = {
     **{packet.default: (_enlarge, False) for packet in NEAREST},
     **{backward_of(packet): (_shrink, False) for packet in NEAREST},
 }
+_UPSAMPLING_GRADIENTS = [backward_of(packet) for packet in UPSAMPLING]
 _LINEAR_GRADIENTS = [backward_of(packet) for packet in LINEAR]
 
 
@@ -46,6 +48,25 @@ def _scales(node: Node, rank: int) -> list[float | None]:
     """An upsampling's last parameters."""
     assert isinstance(node.target, OpOverload)
     return [argument(node, parameter.name) for parameter in node.target._schema.arguments[-rank:]]
+
+
+def takes_shortcut(node: Node) -> bool:
+    """Whether eager may ignore the scale of this upsampling, or of this backward of one.
+
+    Some of its kernels do for an axis that keeps its size or doubles, and they differ in which. So
+    an op whose scale is not exactly 1 or 2 there is left to them.
+    """
+    is_backward = node.target in _UPSAMPLING_GRADIENTS
+    if not is_backward and getattr(node.target, "overloadpacket", None) not in UPSAMPLING:
+        return False
+    images = value(node.args[0]).shape[2:], value(node).shape[2:]
+    before, after = images[::-1] if is_backward else images
+    return any(
+        guard_or_true(new == factor * old)
+        for old, new, scale in zip(before, after, map(value, _scales(node, len(before))))
+        for factor in (1, 2)
+        if scale is not None and 0 < scale - factor < 1
+    )
 
 
 def _factors(node: Node, large: Tensor, small: Tensor) -> list[int] | None:
@@ -76,10 +97,10 @@ def _spread_back(grad: Tensor, axis: int, size: int, ratio: float, shift: float)
     Each input gathers from the outputs that lie within one step of it, so nothing is scattered.
     """
     length, arange = grad.shape[axis], functools.partial(torch.arange, device=grad.device)
-    inputs = arange(size)[:, None]
+    inputs = arange(size, dtype=torch.float32)[:, None]
     first = ((inputs + (shift - 1)) / ratio - shift).floor().long()
     outputs = first.clamp(min=0) + arange(math.ceil(2 / ratio) + 2)
-    places = (ratio * (outputs + shift) - shift).clamp(0, size - 1)
+    places = (ratio * (outputs.float() + shift) - shift).clamp(0, size - 1)
     weights = torch.where(outputs < length, 1 - (places - inputs).abs(), 0)
     weights = weights.view(*weights.shape, *[1] * (grad.dim() - axis - 1))
     near = grad.index_select(axis, outputs.clamp(max=length - 1).flatten())
@@ -103,7 +124,7 @@ def rewrite_linear_gradients(rewriter: Rewriter) -> None:
         grad, result, corners = value(node.args[0]), value(node), argument(node, "align_corners")
         pairs = list(zip(result.shape[2:], grad.shape[2:]))
         enlarges = all(type(a) is type(b) is int and 1 < a <= b for a, b in pairs)
-        if not enlarges or grad.dtype == torch.float64 or not numel(grad):
+        if not enlarges or grad.dtype == torch.float64 or not numel(grad) or takes_shortcut(node):
             continue
         ratios = [
             (small - 1) / (large - 1) if corners else 1 / (scale or large / small)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fuser._fx.graph.nodes import aten, numel, refusal, value
+from torch_fuser._fx.graph.fusibility import refusal
+from torch_fuser._fx.graph.nodes import aten, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter
 
 _ADDS = {aten.scatter.src: False, aten.scatter.value: False, aten.scatter_add.default: True}

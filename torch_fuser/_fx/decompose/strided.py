@@ -9,18 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_fuser._fx.graph.nodes import (
-    argument,
-    aten,
-    axis_order,
-    base_of,
-    is_dense,
-    is_fusible,
-    numel,
-    readers,
-    refusal,
-    value,
-)
+from torch_fuser._fx.graph.buffers import strides_are_seen
+from torch_fuser._fx.graph.fusibility import is_fusible, refusal
+from torch_fuser._fx.graph.nodes import argument, aten, axis_order, base_of, is_dense, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, inverse
 
 # The base's memory as a grid, a window of that, and the view's axes in the order of the grid's.
@@ -86,7 +77,7 @@ def rewrite_strided(rewriter: Rewriter) -> None:
         base: Any = node.args[0]
         # A view of what is in memory anyway costs nothing, and the caller may rely on the aliasing.
         is_stored = not is_fusible(base_of(base), options)
-        if is_stored or (is_view and any(reader.op == "output" for reader in readers(node))):
+        if is_stored or (is_view and strides_are_seen(node)):
             continue
         if window := _window_of(node):
             function: Any = _view if is_view else _scatter

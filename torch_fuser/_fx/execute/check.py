@@ -1,5 +1,6 @@
 """The option "check": runs each region in the interpreter too, and compares."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,19 +10,31 @@ from torch import Tensor
 _EPSILONS = 16
 
 
-def _fault(fused: Tensor, expected: Tensor, epsilon: float) -> str:
-    if (fused.dtype, fused.shape) != (expected.dtype, expected.shape):
-        return f"is {fused.dtype}{list(fused.shape)}, not {expected.dtype}{list(expected.shape)}"
+def epsilon_of(values: Sequence[Any]) -> float:
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
+    epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
+    return max([*epsilons, 8 * torch.finfo(torch.float32).eps])
+
+
+def describe_fault(got: Tensor, expected: Tensor, epsilon: float, near: Any = None) -> str:
+    """Empty if the two agree. `near` is as right as `expected`, and shows its uncertainty."""
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return f"is {got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}"
+    near = expected if near is None or near.shape != expected.shape else near
+    if expected.is_complex():
+        got, expected, near = (torch.view_as_real(x.resolve_conj()) for x in (got, expected, near))
     if not expected.is_floating_point():
-        wrong = int((fused != expected).sum())
-        return f"differs in {wrong} of {expected.numel()} elements" if wrong else ""
-    fused, expected = fused.double(), expected.double()
+        wrong, unsure = (int((x != expected).sum()) for x in (got, near))
+        return f"differs in {wrong} of {expected.numel()} elements" if wrong > 4 * unsure else ""
+    got, expected, near = got.double(), expected.double(), near.double()
     finite = expected.isfinite()
-    if not torch.allclose(fused[~finite], expected[~finite], equal_nan=True):
+    if not torch.allclose(got[~finite], expected[~finite], equal_nan=True):
         return "differs in its infinities or NaNs"
-    error, size = float((fused - expected)[finite].norm()), float(expected[finite].norm())
+    error, noise, size = (
+        float(x[finite].norm()) for x in (got - expected, near - expected, expected)
+    )
     # The second term allows for a result that cancels to nothing.
-    if error <= _EPSILONS * epsilon * size + epsilon * expected.numel() ** 0.5:
+    if error <= _EPSILONS * epsilon * size + epsilon * expected.numel() ** 0.5 + 4 * noise:
         return ""
     return f"has an error of norm {error:.3g}, where its own norm is {size:.3g}"
 
@@ -32,12 +45,10 @@ def run_and_check(op: Any, program: str, *operands: Any) -> list[Tensor]:
     copies = [tensor.clone() for tensor in written]
     expected = torch.ops.fuser._interpret(program, copies, tensors, scalars)
     results: list[Tensor] = op(program, *operands)
-    dtypes = {tensor.dtype for tensor in (*written, *tensors, *results)}
-    epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
-    epsilon = max([*epsilons, 8 * torch.finfo(torch.float32).eps])
+    epsilon = epsilon_of([*written, *tensors, *results])
     for kind, ours, theirs in (("result", results, expected), ("written input", written, copies)):
         for index, (fused, reference) in enumerate(zip(ours, theirs, strict=True)):
-            if fault := _fault(fused, reference, epsilon):
+            if fault := describe_fault(fused, reference, epsilon):
                 inputs = ", ".join(f"{t.dtype}{list(t.shape)}" for t in (*written, *tensors))
                 raise RuntimeError(
                     f"torch_fuser: {kind} {index} of a fused region {fault}, compared with the "

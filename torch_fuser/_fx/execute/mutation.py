@@ -10,8 +10,9 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torch_fuser._fx.graph.nodes import aten, base_of, is_view, readers, value
-from torch_fuser._fx.graph.simplify import remove_dead_code
+from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_kept, is_written
+from torch_fuser._fx.graph.nodes import aten, is_view, value
+from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
 
 _VIEW_OF_SCATTER = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -72,25 +73,26 @@ def _updates(write: Node) -> list[Node]:
 def _can_update_in_place(write: Node, updates: list[Node], position: dict[Node, int]) -> bool:
     """Each version of the tensor must be done with when the next one is made."""
     for old, update in zip([write.all_input_nodes[0], *updates], updates):
-        if any(r is not write and position.get(r, 0) > position[update] for r in readers(old)):
+        if any(r is not write and position.get(r, 0) > position[update] for r in accesses(old)):
             return False
         operands: list[Node] = []
         map_arg((update.args[1:], update.kwargs), operands.append)
-        if any(base_of(operand) is old for operand in operands):
+        if not set(aliases(old)).isdisjoint(operands):
             return False
-    is_returned = any(reader.op == "output" for reader in readers(updates[-1]))
-    return not is_returned and value(updates[-1]).stride() == value(write.args[0]).stride()
+    return not is_kept(updates[-1]) and value(updates[-1]).stride() == value(write.args[0]).stride()
 
 
-def restore_writes(graph: Graph) -> None:
+def restore_writes(rewriter: Rewriter) -> None:
+    graph = rewriter.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     position = {node: index for index, node in enumerate(graph.nodes)} if writes else {}
     for write in writes:
         destination, source = write.args[:2]
         # The graph's output, being last, sees every write either way.
-        others = [r for r in readers(destination) if r is not write and r.op != "output"]
+        others = accesses(destination) + (accesses(source) if is_written(source) else [])
+        others = [user for user in others if user is not write and user.op != "output"]
         updates = _updates(write)
-        if destination.op != "placeholder" or base_of(source).op == "placeholder":
+        if destination.op != "placeholder" or is_input(source):
             pass
         elif updates and _can_update_in_place(write, updates, position):
             for update in updates:
@@ -111,4 +113,4 @@ def restore_writes(graph: Graph) -> None:
                 position[write] = position[last]
         write.replace_all_uses_with(destination)
     if writes:
-        remove_dead_code(graph)
+        erase_unused(graph)

@@ -9,20 +9,17 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from torch_fuser._fx.decompose.random import UNIFORM
+from torch_fuser._fx.graph.buffers import has_effects, is_written
+from torch_fuser._fx.graph.fusibility import DTYPES, in_table, refusal
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
-    DTYPES,
     aten,
     axis_order,
-    has_effects,
-    in_table,
-    is_dense,
     is_random,
     is_reduction,
     is_tensor,
     is_view,
     readers,
-    refusal,
     tensors_of,
     value,
 )
@@ -102,13 +99,6 @@ def has_several_results(node: Node) -> bool:
     )
 
 
-def _strides_are_seen(node: Node) -> bool:
-    strided = (aten.as_strided.default, aten.as_strided_scatter.default)
-    return any(user.target in strided for user in node.users) or any(
-        reader.op == "output" for reader in readers(node)
-    )
-
-
 def _cheap_nodes(graph: Graph) -> set[Node]:
     """What is better computed where it is read than stored: masks, and what backward repeats."""
     depths: dict[Node, int] = {}
@@ -185,10 +175,8 @@ class _Builder:
             name = f"scalar.{_SCALAR_OPS[node.target]}"
         reason = refusal(node, self.options)
         is_write = node.target is aten.copy_.default and not node.users
-        is_fresh = in_table(node.target) and not is_view(node) and not is_write
-        if is_fresh and not all(map(is_dense, results)) and _strides_are_seen(node):
-            reason = reason or "its result has gaps in memory"
-        if "empty" in name and not any(in_table(reader.target) for reader in readers(node)):
+        is_read = "empty" in name and any(in_table(reader.target) for reader in readers(node))
+        if "empty" in name and (is_written(node) or not is_read):
             reason = reason or "it only allocates"
         try:
             operands = [self._operand(item) for item in node.args]

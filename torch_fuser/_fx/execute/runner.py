@@ -11,13 +11,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_fuser._fx.execute.check import run_and_check
-from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, has_several_results
+from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, has_several_results, operands_of
+from torch_fuser._fx.graph.buffers import has_effects, is_private, strides_are_seen
 from torch_fuser._fx.graph.nodes import (
     RESHAPES,
     SYMBOLIC,
     aten,
     axis_order,
-    has_effects,
     is_dense,
     is_tensor,
     is_view,
@@ -42,14 +42,16 @@ _INTEGER_OPS = {
 }
 
 
-def _strides_matter(node: Node) -> bool:
-    """Whether the caller, or a view that needs certain strides, gets the result."""
-    return any(
-        user.op == "output"
-        or user.target in (*RESHAPES, aten.as_strided.default)
-        or (is_view(user) and _strides_matter(user))
-        for user in node.users
+def strides_matter(node: Node) -> bool:
+    """Whether somebody sees them, or a view relies on them."""
+    return strides_are_seen(node) or any(
+        user.target in RESHAPES or (is_view(user) and strides_matter(user)) for user in node.users
     )
+
+
+def _donated(call: Node) -> list[bool] | None:
+    """Which tensors a fused call may overwrite, if it turns out to hold their last reference."""
+    return [*map(is_private, operands_of(call)[2])] if call.target in (RUN, RUN_IN_PLACE) else None
 
 
 def _is_fixed_view(node: Node) -> bool:
@@ -100,7 +102,7 @@ class _Steps:
         self.slot_count += 1
         order, example = None, value(names[0])
         is_fresh = is_tensor(names[0]) and not (is_view(call) or has_effects(call))
-        if is_fresh and any(map(_strides_matter, names)) and is_dense(example):
+        if is_fresh and any(map(strides_matter, names)) and is_dense(example):
             order = axis_order(example)
         return self.slot_count - 1, order
 
@@ -120,7 +122,9 @@ class _Steps:
             keywords = {key: self.encode(item) for key, item in node.kwargs.items()}
             operands = self.encode(node.args), keywords
             try:
-                return native.Step.of_operator(*name, *operands, results, _is_fixed_view(node))
+                return native.Step.of_operator(
+                    *name, *operands, results, _is_fixed_view(node), _donated(node)
+                )
             except (RuntimeError, TypeError, ValueError):
                 pass  # an operand that only Python's own binding of the op can convert
         sources = [source for source in node.all_input_nodes if source.op != "get_attr"]

@@ -1,6 +1,5 @@
 """Questions about the nodes of a traced ATen graph, whose `meta["val"]` hold fake tensors."""
 
-import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -9,18 +8,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-
-from torch_fuser._library import native
-from torch_fuser._options import Options, short_name
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-DTYPES = frozenset(
-    [
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    ]
-)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 COSTLY_OPS = ("sin", "cos", "tan")
@@ -34,7 +25,9 @@ def value(node: Any) -> Any:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     result = value(node)
-    items = result if isinstance(result, list | tuple) else [result]
+    if isinstance(result, torch.Tensor):
+        return [result]
+    items = tree_leaves(result) if isinstance(result, list | tuple | dict) else []
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
@@ -130,10 +123,17 @@ def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def has_effects(node: Node) -> bool:
-    if isinstance(node.target, OpOverload) and node.target.namespace.endswith("c10d_functional"):
-        return True  # every rank must make the same calls in the same order
-    return node.is_impure(impure_random=False)
+def reads_default_dtype(node: Node) -> bool:
+    """Whether the op makes floats of integers, or of nothing, without being told which."""
+    if not (isinstance(node.target, OpOverload) and is_tensor(node)):
+        return False
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    return (
+        value(node).is_floating_point()
+        and node.target.namespace == "aten"
+        and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in operands)
+        and not any(isinstance(item, torch.dtype) for item in (*node.args, *node.kwargs.values()))
+    )
 
 
 def argument(node: Node, name: str) -> Any:
@@ -145,45 +145,3 @@ def argument(node: Node, name: str) -> Any:
                 return node.args[position]
             return node.kwargs.get(name, parameter.default_value)
     raise KeyError(f"{node.target} has no parameter {name}")
-
-
-@functools.cache
-def _table() -> frozenset[str]:
-    return frozenset(native.supported_ops())
-
-
-def in_table(target: Any) -> bool:
-    return isinstance(target, OpOverload) and str(target) in _table()
-
-
-def refusal(node: Node, options: Options) -> str:
-    """Why no kernel may compute this node whatever its op is, or "" if one may."""
-    if options.exclude and short_name(node.target) in options.exclude:
-        return "the option 'exclude' names it"
-    results = tensors_of(node)
-    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-    for tensor in results + operands:
-        if tensor.dtype not in DTYPES:
-            return f"{tensor.dtype} is not supported"
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-            return "only plain strided tensors are supported"
-    if not results:
-        return ""
-    if node.meta.get("unbacked_bindings"):
-        return "the size of its result depends on data"
-    device = results[0].device
-    for tensor in operands:
-        is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
-        if tensor.device != device and not (is_host_scalar and len(operands) > 1):
-            return "it moves data between devices"
-    if device.type == "cuda" or (device.type == "meta" and options.offline):
-        return ""
-    if device.type == "cpu" and (options.offline or native.emulation_enabled()):
-        return ""
-    return f"its tensors are on the {device.type} device"
-
-
-def is_fusible(node: Node, options: Options) -> bool:
-    if node.target is operator.getitem:
-        return is_fusible(node.all_input_nodes[0], options)
-    return in_table(node.target) and not refusal(node, options)

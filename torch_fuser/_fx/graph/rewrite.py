@@ -1,7 +1,8 @@
 """Rewrites a graph with plain PyTorch functions, which are traced once for each kind of call."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 
+from torch_fuser._fx.graph.buffers import has_effects
 from torch_fuser._fx.graph.nodes import (
     HALF_DTYPES,
     SYMBOLIC,
@@ -19,10 +21,11 @@ from torch_fuser._fx.graph.nodes import (
     base_of,
     has_order,
     is_dense,
+    is_random,
     is_tensor,
+    reads_default_dtype,
     value,
 )
-from torch_fuser._fx.graph.simplify import remove_dead_code
 from torch_fuser._options import Options
 
 Function = Callable[..., Any]
@@ -46,6 +49,11 @@ def downcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype == dtype else CONVERT(tensor, dtype)
 
 
+def unrounded(operand: Any) -> Any:
+    """A statistic that eager keeps in 16 bits, in the float32 that a rewrite computed it in."""
+    return operand.meta.get("unrounded", operand) if isinstance(operand, Node) else operand
+
+
 def inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -57,6 +65,15 @@ def copy_in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return copy.permute(inverse(order))
 
 
+def erase_unused(graph: Graph, keep_random: bool = True) -> None:
+    """An unused random op still advances the generator, which the next one sees."""
+    for node in reversed(graph.nodes):
+        was_checked = node.target is aten._assert_tensor_metadata.default  # while tracing
+        is_kept = node.users or has_effects(node) or (keep_random and is_random(node))
+        if was_checked or not is_kept:
+            graph.erase_node(node)
+
+
 class Rewriter:
     def __init__(self, graph: Graph, fake_mode: FakeTensorMode, options: Options) -> None:
         self.graph = graph
@@ -64,9 +81,21 @@ class Rewriter:
         self._fake_mode = fake_mode
         self._traces: dict[Any, Graph] = {}
 
+    @contextlib.contextmanager
+    def _faking(self) -> Iterator[None]:
+        with (
+            self._fake_mode,
+            enable_python_dispatcher(),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+        ):
+            yield
+
     def call(self, at: Node, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Puts the ops of `function` before the node `at`. Nodes go in, and nodes come out."""
-        return self.insert(at, *self.trace(function, args, kwargs))
+        traced, inputs = self.trace(function, args, kwargs)
+        assert not any(map(reads_default_dtype, traced.nodes)), f"{function} must name each dtype"
+        return self.insert(at, traced, inputs)
 
     def call_after(self, at: Node, function: Function, *args: Any) -> Any:
         """The same, but as early after `at` as can be."""
@@ -79,7 +108,7 @@ class Rewriter:
         """The fake result of the node's op, or of another, on its operands as they are now."""
         args, kwargs = map_arg((node.args, node.kwargs), value)
         function = function or node.target
-        with self._fake_mode, enable_python_dispatcher(), torch.no_grad():
+        with self._faking():
             return function(*args, **kwargs)
 
     def trace(
@@ -90,7 +119,6 @@ class Rewriter:
         decompositions: Mapping[Any, Function] | None = None,
     ) -> tuple[Graph, list[Node]]:
         """The function as a graph, and the nodes that its inputs stand for."""
-        args, kwargs = map_arg((args, kwargs), lambda node: node.meta.get("unrounded", node))
         inputs: list[Node] = []
         map_arg((args, kwargs), inputs.append)
         key = function, repr(map_arg((args, kwargs), _describe))
@@ -101,10 +129,10 @@ class Rewriter:
                 real_args, real_kwargs = map_arg((args, kwargs), lambda _: next(remaining))
                 return function(*real_args, **real_kwargs)
 
-            with self._fake_mode, enable_python_dispatcher(), torch.no_grad():
+            with self._faking():
                 examples = [_example(value(node)) for node in inputs]
                 traced = make_fx(flat, decompositions)(*examples).graph
-            remove_dead_code(traced)
+            erase_unused(traced)
             self._traces[key] = traced
         return self._traces[key], inputs
 
@@ -147,16 +175,21 @@ class Rewriter:
             if is_operand or (is_dense(wanted) and not has_order(value(new), order)):
                 new = self.call(at, copy_in_order, new, order)
             if value(new).dtype != wanted.dtype:
-                # A statistic that eager keeps in 16 bits. Later rewrites read it in float32.
-                unrounded, new = new, self.call(at, downcast, new, wanted.dtype)
-                new.meta["unrounded"] = unrounded
+                wide, new = new, self.call(at, downcast, new, wanted.dtype)
+                new.meta["unrounded"] = wide
         old.replace_all_uses_with(new)
+
+
+def _offset(tensor: torch.Tensor) -> int:
+    """`as_strided` counts from the start of the storage."""
+    offset = tensor.storage_offset()
+    return offset if type(offset) is int else 0
 
 
 def _describe(node: Node) -> Any:
     def describe(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.dtype, item.device, item.shape, item.stride()
+            return item.dtype, item.device, item.shape, item.stride(), _offset(item)
         return item
 
     return map_aggregate(value(node), describe)
@@ -165,6 +198,10 @@ def _describe(node: Node) -> Any:
 def _example(item: Any) -> Any:
     """A stand-in that is no other input, so that the trace serves calls whose inputs differ."""
     if isinstance(item, torch.Tensor):
-        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device)
+        settings: dict[str, Any] = {"dtype": item.dtype, "device": item.device}
+        if not _offset(item):
+            return torch.empty_strided(item.shape, item.stride(), **settings)
+        storage = torch.empty(item.untyped_storage().size() // item.element_size(), **settings)
+        return storage.as_strided(item.shape, item.stride(), _offset(item))
     assert isinstance(item, (*SYMBOLIC, int, float)), item
     return item

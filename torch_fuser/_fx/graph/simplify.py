@@ -4,41 +4,30 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from torch_fuser._fx.graph.nodes import (
-    RESHAPES,
-    aten,
-    base_of,
-    has_effects,
-    is_random,
-    is_view,
-    value,
-)
+from torch_fuser._fx.graph.buffers import has_effects, is_input, is_kept, is_written
+from torch_fuser._fx.graph.nodes import RESHAPES, aten, is_random, is_view, value
+from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
 
 _IDENTITIES = (aten.detach.default, aten.alias.default)
 _PLAIN_VIEWS = (*RESHAPES, aten.expand.default, aten.slice.Tensor, aten.t.default)
 
 
-def remove_dead_code(graph: Graph, keep_random: bool = True) -> None:
-    """An unused random op still advances the generator, which the next one sees."""
-    for node in reversed(graph.nodes):
-        was_checked = node.target is aten._assert_tensor_metadata.default  # while tracing
-        is_kept = node.users or has_effects(node) or (keep_random and is_random(node))
-        if was_checked or not is_kept:
-            graph.erase_node(node)
+def remove_dead_code(rewriter: Rewriter) -> None:
+    erase_unused(rewriter.graph)
 
 
-def remove_identities(graph: Graph) -> None:
+def remove_identities(rewriter: Rewriter) -> None:
     """Only for a graph that autograd is done with, where `detach` means nothing."""
-    for node in graph.nodes:
+    for node in () if rewriter.options.keeps_autograd else rewriter.graph.nodes:
         if node.target in _IDENTITIES:
             node.replace_all_uses_with(node.all_input_nodes[0], _is_not_output)
 
 
-def shorten_views(graph: Graph) -> None:
+def shorten_views(rewriter: Rewriter) -> None:
     """Skips a view that changes nothing or undoes the last. Each costs the host a microsecond."""
-    for node in graph.nodes:
+    for node in rewriter.graph.nodes:
         if node.target not in _PLAIN_VIEWS:
             continue
         source = node.all_input_nodes[0]
@@ -51,16 +40,21 @@ def shorten_views(graph: Graph) -> None:
             node.replace_all_uses_with(source, _is_not_output)
 
 
-def remove_idle_copies(graph: Graph) -> None:
+def remove_idle_copies(rewriter: Rewriter) -> None:
     """A dropout that does nothing leaves one, and forward would save both it and its source."""
-    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
-    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+    for node in rewriter.graph.find_nodes(op="call_function", target=aten.clone.default):
         source = node.all_input_nodes[0]
-        is_private = source.op == "call_function" and not (is_view(source) or has_effects(source))
         is_alike = str(value(node).stride()) == str(value(source).stride())
         is_alike &= node.meta.get("recompute") is source.meta.get("recompute")
-        if is_private and is_alike and returned.isdisjoint((node, source)):
+        # The caller may edit a result, and backward may need the copy as it was.
+        is_ours = not (is_view(source) or is_input(source) or is_kept(source))
+        if is_alike and is_ours and _may_share(source, node):
             node.replace_all_uses_with(source)
+
+
+def _may_share(staying: Node, going: Node) -> bool:
+    """Whether nobody could tell that two equal values have become one buffer."""
+    return not is_kept(going) and (is_view(going) or not (is_written(staying) or is_written(going)))
 
 
 def _has_same_shape(node: Node, other: Node) -> bool:
@@ -72,11 +66,10 @@ def _is_not_output(user: Node) -> bool:
     return user.op != "output"
 
 
-def merge_duplicates(graph: Graph) -> None:
+def merge_duplicates(rewriter: Rewriter) -> None:
     """Computes equal calls once: each layer of a model converts the same mask, for example."""
-    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
     seen: dict[Any, Node] = {}
-    for node in graph.nodes:
+    for node in rewriter.graph.nodes:
         if node.op != "call_function":
             continue
         if has_effects(node):
@@ -86,10 +79,9 @@ def merge_duplicates(graph: Graph) -> None:
             checkpoint = node.meta.get("recompute"), node.meta.get("ac_graph_id")
             key = node.target, _freeze(node.args), _freeze(tuple(node.kwargs.items())), checkpoint
             first = seen.setdefault(key, node)
-            # Two results that the caller gets must not share memory.
-            if first is not node and not (returned and base_of(node) in returned):
+            if first is not node and _may_share(first, node):
                 node.replace_all_uses_with(first)
-                graph.erase_node(node)
+                rewriter.graph.erase_node(node)
 
 
 def _is_repeatable(node: Node) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_fuser._fx.graph.nodes import aten, is_size_query, is_tensor, value
+from torch_fuser._fx.graph.rewrite import Rewriter
 
 
 def _formula(size: Any) -> Any:
@@ -56,7 +57,8 @@ class _Sizes:
         return self._known[formula]
 
 
-def compute_sizes_from_inputs(graph: Graph) -> None:
+def compute_sizes_from_inputs(rewriter: Rewriter) -> None:
+    graph = rewriter.graph
     queries = [node for node in graph.nodes if is_size_query(node)]
     if not queries:
         return

@@ -11,75 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_fuser._fx.graph.nodes import aten, hint
+from torch_fuser._fx.optimize.constants import evaluate_constant, example_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_PURE_MODULES = ("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._C._nn")
-
-
-class _NotConstantError(Exception):
-    pass
-
-
-class _OnlyPureOps(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if op.namespace != "aten" or is_random or "empty" in op.__name__:
-            raise _NotConstantError
-        kwargs = dict(kwargs or {})
-        if kwargs.get("device") == torch.device("meta"):  # for explain()
-            kwargs["device"] = torch.device("cpu")
-        return op(*args, **kwargs)
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
-def _is_pure(node: Node) -> bool:
-    example = _example(node)
-    if isinstance(example, torch.Tensor) and _may_be_mutated(example):
-        return False
-    module = getattr(node.target, "__module__", None)
-    return node.op == "call_method" or (node.op == "call_function" and module in _PURE_MODULES)
-
-
-def _may_be_mutated(example: torch.Tensor) -> bool:
-    # Inference mode keeps no count of writes.
-    return example.is_inference() or example._version > 0
-
-
-def _evaluate(mask: Node) -> torch.Tensor | None:
-    """The mask's values, if they depend on no input."""
-    needed, pending = set(), [mask]
-    while pending:
-        node = pending.pop()
-        if node not in needed:
-            if not _is_pure(node):
-                return None
-            needed.add(node)
-            pending += node.all_input_nodes
-    values: dict[Node, Any] = {}
-    try:
-        with unset_fake_temporarily(), _OnlyPureOps():
-            for node in sorted(needed):
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                function: Any = node.target
-                if node.op == "call_method":
-                    function, args = getattr(args[0], function), args[1:]
-                values[node] = function(*args, **kwargs)
-    except (_NotConstantError, RuntimeError):
-        return None  # the real run raises the error, if there is one
-    result: torch.Tensor = values[mask]
-    return result if result.dtype == _example(mask).dtype else None
 
 
 def _classify(mask: Node) -> str:
     """Whether the mask hides nothing ("full"), exactly the future ("causal"), or neither."""
-    values = _evaluate(mask)
+    values = evaluate_constant(mask)
     if values is None or values.dim() < 2:
         return "other"
     with unset_fake_temporarily():
@@ -94,6 +35,8 @@ def _classify(mask: Node) -> str:
 
 def _with_dense_rows(mask: torch.Tensor) -> torch.Tensor:
     """A copy with a last stride of 1. Its other expanded axes shrink to size 1."""
+    if mask.requires_grad:  # each element of an expanded tensor has a gradient of its own
+        return mask.contiguous()
     kept = [slice(0, 1) if hint(step) == 0 else slice(None) for step in mask.stride()[:-1]]
     return mask[tuple(kept)].contiguous()
 
@@ -109,14 +52,23 @@ def _fits(mask: Any, query: Any, key: Any) -> bool:
     )
 
 
-def simplify_masks(module: GraphModule) -> None:
+def _calls(module: GraphModule) -> dict[Node, dict[str, Any]]:
+    calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    return {node: {**dict(zip(_PARAMETERS, node.args)), **node.kwargs} for node in calls}
+
+
+def has_attention_dropout(module: GraphModule) -> bool:
+    """Which numbers it draws depends on the kernel, and so on the mask."""
+    return any(named.get("dropout_p") for named in _calls(module).values())
+
+
+def simplify_masks(module: GraphModule) -> bool:
+    """Returns whether it may have changed the graph."""
     graph = module.graph
     kinds: dict[Node, str] = {}
-    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
-    for node in calls:
-        named: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
+    for node, named in _calls(module).items():
         mask: Any = named.get("attn_mask")
-        example, query, key = (_example(item) for item in (mask, named["query"], named["key"]))
+        example, query, key = (example_of(item) for item in (mask, named["query"], named["key"]))
         if not isinstance(example, torch.Tensor) or named.get("is_causal") or example.dim() < 2:
             continue
         if mask not in kinds:
@@ -130,8 +82,9 @@ def simplify_masks(module: GraphModule) -> None:
             with graph.inserting_before(node):
                 named["attn_mask"] = graph.call_function(_with_dense_rows, (mask,))
         node.args, node.kwargs = (), named
-    if calls:
+    if kinds:
         module.recompile()
+    return bool(kinds)
 
 
 def _attention_as_on_a_gpu(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -151,7 +104,7 @@ def _attention_as_on_a_gpu(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 def keep_attention_whole(module: GraphModule) -> None:
     """On the meta device PyTorch would spell attention out, and explain() would show that."""
-    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        if _example(node).is_meta:
+    for node in _calls(module):
+        if example_of(node).is_meta:
             node.target = _attention_as_on_a_gpu
     module.recompile()

@@ -14,21 +14,20 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from torch_fuser._fx.graph.buffers import has_effects
+from torch_fuser._fx.graph.fusibility import is_fusible, refusal
 from torch_fuser._fx.graph.nodes import (
     HALF_DTYPES,
     RESHAPES,
     aten,
     axis_order,
     base_of,
-    has_effects,
     has_order,
     hint,
     is_dense,
-    is_fusible,
     is_size_query,
     is_tensor,
     is_view,
-    refusal,
     tensors_of,
     value,
 )
@@ -39,6 +38,7 @@ _ROW_MAJOR, _CHANNELS_LAST = [0, 1, 2, 3], [0, 2, 3, 1]
 # For each op, how many images come before the weight.
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
+CHANNELS_LAST_OPS = (*_CONVOLUTIONS, *_POOLS)
 _VIEWS_THAT_KEEP_AXES = (
     *(aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.expand.default),
     operator.getitem,

@@ -7,23 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from torch_fuser._fx.decompose.windows import pad_axis
+from torch_fuser._fx.graph.fusibility import is_fusible, refusal
 from torch_fuser._fx.graph.nodes import (
     HALF_DTYPES,
     argument,
     aten,
     axis_order,
     hint,
-    is_fusible,
+    numel,
     readers,
-    refusal,
     value,
 )
-from torch_fuser._fx.graph.rewrite import Rewriter
+from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
+from torch_fuser._options import Options
 
 _ALIGNMENT = 8  # elements of 16 bits; tensor cores want rows that start at multiples of 16 bytes
 # Padding copies the operands. That pays only if each of their elements is used many times.
 MIN_PADDED_SIDE = 256
-_POOLING_GRADIENTS = (
+# Up to here, storing a 16-bit product in float32 costs the GPU less than it saves the host.
+_MOST_WIDE_ELEMENTS = 1 << 20
+POOLING_GRADIENTS = (
     aten.max_pool2d_with_indices_backward.default,
     aten.avg_pool2d_backward.default,
     aten._adaptive_avg_pool2d_backward.default,
@@ -31,7 +35,26 @@ _POOLING_GRADIENTS = (
 
 
 def _product_then_bias(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.mm(a, b) + bias
+    if a.dtype not in HALF_DTYPES:
+        return torch.mm(a, b) + bias
+    # As in cuBLAS, the bias comes before the rounding: it may cancel most of the product.
+    return downcast(aten.mm.dtype(a, b, torch.float32) + upcast(bias), a.dtype)
+
+
+def _can_split_product(node: Node, options: Options) -> bool:
+    if not all(is_fusible(reader, options) for reader in readers(node)):
+        return False
+    result = value(node)
+    if result.dtype not in HALF_DTYPES:
+        return True
+    # Only a GPU has the op with a float32 result, and it has no derivative.
+    is_possible = (result.is_cuda or options.offline) and not options.keeps_autograd
+    return is_possible and numel(result) <= _MOST_WIDE_ELEMENTS
+
+
+def _can_split_convolution(node: Node, options: Options) -> bool:
+    """cuDNN rounds before the bias is added, as we do. A CPU's library does not."""
+    return value(node).dtype not in HALF_DTYPES or value(node).is_cuda or options.offline
 
 
 def _convolution_then_bias(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
@@ -52,14 +75,12 @@ def split_biases(rewriter: Rewriter) -> None:
     with a bias costs the host more.
     """
     options = rewriter.options
-    for node in rewriter.graph.nodes:
+    for node in () if options.eager_rounding else rewriter.graph.nodes:
         function: Any = None
         if node.target is aten.addmm.default and not node.kwargs:
-            followers = list(readers(node))
-            if all(is_fusible(reader, options) for reader in followers):
-                function = _product_then_bias
+            function = _product_then_bias if _can_split_product(node, options) else None
         elif node.target is aten.convolution.default and node.args[2] is not None:
-            function = _convolution_then_bias
+            function = _convolution_then_bias if _can_split_convolution(node, options) else None
         elif node.target is aten.convolution_backward.default:
             wanted = argument(node, "output_mask")
             function = _convolution_backward_then_sum if wanted[2] and any(wanted[:2]) else None
@@ -74,7 +95,7 @@ def _blank(shape: list[Any], order: list[int], dtype: torch.dtype, device: torch
 def forget_pooled_inputs(rewriter: Rewriter) -> None:
     """A pooling's backward takes its input only for the layout, so forward need not save it."""
     for node in rewriter.graph.nodes:
-        if node.target in _POOLING_GRADIENTS:
+        if node.target in POOLING_GRADIENTS:
             x = value(node.args[1])
             if all(isinstance(size, int) for size in x.shape):
                 layout = list(x.shape), axis_order(x), x.dtype, x.device
@@ -101,15 +122,19 @@ def _padded(rewriter: Rewriter, at: Node, matrix: Any, rows: int, columns: int) 
 
 
 def _cropped_product(a: Tensor, b: Tensor, bias: Any, rows: int, columns: int) -> Tensor:
-    product = torch.mm(a, b)
+    if bias is None:
+        product = torch.mm(a, b)
+    else:
+        for axis, extra in zip(range(-1, -bias.dim() - 1, -1), (columns, rows)):
+            bias = pad_axis(bias, axis, [0, 0 if hint(bias.shape[axis]) == 1 else extra])
+        product = torch.addmm(bias, a, b)
     product = product[:-rows] if rows else product
-    product = product[:, :-columns] if columns else product
-    return product if bias is None else product + bias
+    return product[:, :-columns] if columns else product
 
 
 def pad_products(rewriter: Rewriter) -> None:
     """Pads the sides of a large product to multiples of 8: GPT-2's head has 50,257 columns."""
-    for node in rewriter.graph.nodes:
+    for node in () if rewriter.options.eager_rounding else rewriter.graph.nodes:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         if value(node).dtype not in HALF_DTYPES or refusal(node, rewriter.options):

@@ -5,16 +5,19 @@ their indices and take many times as long as eager's backward.
 """
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torch_fuser._fx.graph.nodes import aten
 
@@ -26,7 +29,7 @@ NEAREST = [
 LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
 UPSAMPLING = [*NEAREST, *LINEAR, aten.upsample_bicubic2d]
 _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
-_Tables = dict[OpOverload, dict[Any, Any]]
+_is_whole = contextvars.ContextVar("upsampling_whole", default=False)
 
 
 def _with_sizes(op: Any, x: Tensor, sizes: Any, *rest: Any) -> Any:
@@ -35,6 +38,12 @@ def _with_sizes(op: Any, x: Tensor, sizes: Any, *rest: Any) -> Any:
     sizes = upsample_compute_output_size(x.shape, sizes, scales)
     result = op.default(x, sizes, *corners, *(scales or ()))
     return result.contiguous(memory_format=suggest_memory_format(x))  # as eager's is
+
+
+def _undecomposed(op: OpOverload, x: Tensor, *rest: Any, **named: Any) -> Any:
+    if has_free_unbacked_symbols(x):  # the op's meta kernel would ask whether x is empty
+        return decomposition_table[op](x, *rest, **named)
+    return op._op_dk(DispatchKey.Autograd, x, *rest, **named)
 
 
 def _blank_gradient(op: Any, grad: Tensor, _: Any, sizes: Any, *rest: Any) -> Tensor:
@@ -48,30 +57,36 @@ def backward_of(packet: Any) -> Any:
     return getattr(aten, f"{packet.__name__}_backward").default
 
 
-def _set_python_kernels(tables: _Tables) -> None:
-    for op, kernels in tables.items():
-        op.py_kernels = kernels
-        op._dispatch_cache.clear()
+def _install(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
+    """Other threads, and other compilers, still get what PyTorch has for that key."""
+    theirs = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return (ours if _is_whole.get() else theirs)(*args, **kwargs)
+
+    op.py_kernels[key] = kernel
+    op._dispatch_cache.clear()
 
 
 @functools.cache
-def _python_kernels() -> tuple[_Tables, _Tables]:
-    """PyTorch's, and ours."""
-    ours: _Tables = {}
+def _install_kernels() -> None:
     for packet in UPSAMPLING:
-        forward, backward = packet.default, backward_of(packet)
-        ours[packet.vec] = dict.fromkeys(_KEYS, functools.partial(_with_sizes, packet))
-        ours[forward] = {key: f for key, f in forward.py_kernels.items() if key not in _KEYS}
-        ours[backward] = {DispatchKey.Meta: functools.partial(_blank_gradient, packet)}
-    return {op: op.py_kernels for op in ours}, ours
+        for key in _KEYS:
+            _install(packet.vec, key, functools.partial(_with_sizes, packet))
+        forward, (autograd, composite) = packet.default, _KEYS
+        if autograd in forward.py_kernels:
+            _install(forward, autograd, functools.partial(_undecomposed, forward))
+        if composite in forward.py_kernels:
+            _install(forward, composite, lambda *_, **__: NotImplemented)
+        _install(backward_of(packet), DispatchKey.Meta, functools.partial(_blank_gradient, packet))
 
 
 @contextlib.contextmanager
 def upsampling_whole() -> Iterator[None]:
-    """While this holds, a trace has each upsampling and its backward as one op."""
-    theirs, ours = _python_kernels()
-    _set_python_kernels(ours)
+    """While this holds, this thread's traces have each upsampling and its backward as one op."""
+    _install_kernels()
+    token = _is_whole.set(True)
     try:
         yield
     finally:
-        _set_python_kernels(theirs)
+        _is_whole.reset(token)

@@ -4,9 +4,10 @@ A saved value is read once by backward, and written once unless forward stores i
 that fuses can be computed again for nothing. The cheapest choice is a minimum cut.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -14,14 +15,14 @@ from torch._functorch import partitioners
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_fuser._fx.graph.buffers import has_effects, is_higher_order
+from torch_fuser._fx.graph.fusibility import is_fusible
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
     SYMBOLIC,
     aten,
     base_of,
     byte_size,
-    has_effects,
-    is_fusible,
     is_random,
     is_reduction,
     is_tensor,
@@ -32,9 +33,10 @@ from torch_fuser._fx.graph.nodes import (
     tensors_of,
     value,
 )
-from torch_fuser._fx.graph.simplify import remove_dead_code
+from torch_fuser._fx.graph.rewrite import erase_unused
 from torch_fuser._fx.training.min_cut import cheapest_cut
 from torch_fuser._fx.training.rounding import mark_rounding
+from torch_fuser._fx.training.saved import protect_saved
 from torch_fuser._options import Options, short_name
 
 # The cost of saving a byte. The small steps break ties in favour of less memory.
@@ -42,6 +44,11 @@ _HELD_BY_CALLER, _STORED_ANYWAY, _STORED_FOR_BACKWARD = 100, 101, 200
 _CHECKPOINTED = 10**9
 _FEW_OPS = 24
 _BROADCAST_FACTOR = 4
+# Higher-order ops that are to the partition what any extern kernel is.
+_PLAIN_CALLS = (
+    *("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional"),
+    *("flex_attention", "flex_attention_backward"),
+)
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range_for_size)
 
 
@@ -69,7 +76,6 @@ class _Chooser:
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
         self.returned = {base_of(n) for n in results[:forward_count] if isinstance(n, Node)}
         self.forward = _ancestors([*results[:forward_count], *writes])
-        self.mutated = {write.args[0] for write in writes} | _mutated_by_caller(graph)
         self.fusible = {node for node in graph.nodes if is_fusible(node, options)}
         self.backward: set[Node] = set()
         self.costly: set[Node] = set()
@@ -147,7 +153,7 @@ class _Chooser:
             if not is_tensor(current) or is_reduction(current):
                 return []
             for source in current.all_input_nodes:
-                if source in saved or (source.op == "placeholder" and source not in self.mutated):
+                if source in saved or source.op == "placeholder":
                     leaves.append(source)
                 elif source not in inner:
                     inner.append(source)
@@ -200,10 +206,12 @@ class _Chooser:
         if not is_tensor(node):
             return 1 if node.op == "placeholder" else math.inf
         base = base_of(node)
-        if base.op == "placeholder":
-            rate = _STORED_FOR_BACKWARD if base in self.mutated else _HELD_BY_CALLER
+        if base.op == "placeholder" and not base.meta.get("volatile"):
+            rate = _HELD_BY_CALLER
         elif base is not node:
             return math.inf
+        elif node.op == "placeholder":
+            rate = _STORED_FOR_BACKWARD  # it is copied
         elif partitioners.must_recompute(node):
             rate = _CHECKPOINTED
         elif node in self.returned:
@@ -211,29 +219,6 @@ class _Chooser:
         else:
             rate = _STORED_ANYWAY if self.is_stored(node) else _STORED_FOR_BACKWARD
         return 2 + rate * min(byte_size(node), byte_size(base))
-
-
-def _mutated_by_caller(graph: Graph) -> set[Node]:
-    """The inputs whose new values forward returns, for AOTAutograd to copy into them."""
-    descriptions = graph.output_node().meta.get("desc", ())
-    mutated = [getattr(description, "mutated_input", None) for description in descriptions]
-    mutated = [description for description in mutated if description is not None]
-    return {n for n in graph.find_nodes(op="placeholder") if n.meta.get("desc") in mutated}
-
-
-def _copy_before_mutation(graph: Graph, node: Node) -> Node:
-    first = next(other for other in graph.nodes if other.op != "placeholder")
-    with graph.inserting_before(first):
-        copy = graph.call_function(aten.clone.default, (node,))
-    with value(node).fake_mode:
-        copy.meta["val"] = value(node).clone()
-
-    def reads_old_value(user: Node) -> bool:
-        is_write = user.target is aten.copy_.default and user.args[0] is node
-        return user is not copy and user.op != "output" and not is_write
-
-    node.replace_all_uses_with(copy, reads_old_value)
-    return copy
 
 
 def _sink_recomputation(backward: Graph) -> None:
@@ -268,37 +253,68 @@ def _is_ordinary(graph: Graph) -> bool:
             if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward"):
                 return False
         elif node.op == "call_function":
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
+            is_nested = isinstance(node.target, torch._ops.HigherOrderOperator)
+            if is_nested and not is_higher_order(node, *_PLAIN_CALLS):
                 return False
             if has_effects(node) and not _is_assertion(node):
                 return False
     return True
 
 
-def partition(
-    joint: GraphModule, inputs: Any, options: Options, *, num_fwd_outputs: int, **settings: Any
+def _saved_within_budget(
+    graph: Graph, stock_backward: Graph, forward: Container[Node]
+) -> list[Node]:
+    """What PyTorch's partitioner saves, and the random values that it would draw a second time."""
+    names = {node.name for node in stock_backward.find_nodes(op="placeholder")}
+    saved = [n for n in graph.nodes if n.name in names and not partitioners._is_tangent(n)]
+    for node in graph.nodes:
+        if node in forward and is_random(node) and not partitioners.must_recompute(node):
+            saved += [node] if is_tensor(node) else filter(is_tensor, node.users)
+    return list(dict.fromkeys(saved))
+
+
+def _partition_ordinary(
+    joint: GraphModule, options: Options, count: int, stock: Callable[[], Any]
 ) -> tuple[GraphModule, GraphModule]:
     graph = joint.graph
-    if not _is_ordinary(graph) or torch._functorch.config.activation_memory_budget < 1:
-        mark_rounding(graph, set(graph.nodes), lambda _: False)
-        return partitioners.min_cut_rematerialization_partition(
-            joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
-        )
+    has_budget = torch._functorch.config.activation_memory_budget < 1
+    stock_backward = stock()[1].graph if has_budget else None
     partitioners.cleanup_recompute_tags(joint, is_default_partition=False)
-    chooser = _Chooser(graph, num_fwd_outputs, options)
-    saved = chooser.spare_reads(chooser.saved_values())
+    chooser = _Chooser(graph, count, options)
+    if stock_backward is None:
+        saved = chooser.spare_reads(chooser.saved_values())
+    else:
+        saved = _saved_within_budget(graph, stock_backward, chooser.forward)
     recomputed = (_ancestors(chooser.gradients, set(saved)).keys() & chooser.forward) - set(saved)
     mark_rounding(graph, recomputed, chooser.is_stored)
-    saved = [_copy_before_mutation(graph, n) if n in chooser.mutated else n for n in saved]
     sizes = [node for node in saved if not is_tensor(node)]
     forward, backward = partitioners._extract_fwd_bwd_modules(
-        joint, list(filter(is_tensor, saved)), sizes, num_fwd_outputs=num_fwd_outputs
+        joint, list(filter(is_tensor, saved)), sizes, num_fwd_outputs=count
     )
     for node in backward.graph.nodes:  # forward's assertions have held already
         if _is_assertion(node) and node.meta.get("partitioner_tag") != "is_backward":
             backward.graph.erase_node(node)
-    remove_dead_code(backward.graph, keep_random=False)
+    erase_unused(backward.graph, keep_random=False)
     if any(map(is_random, recomputed)):
         forward, backward = partitioners.functionalize_rng_ops(joint, forward, backward, len(sizes))
     _sink_recomputation(backward.graph)
+    return forward, backward
+
+
+def partition(
+    joint: GraphModule, inputs: Any, options: Options, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    graph, count = joint.graph, settings["num_fwd_outputs"]
+    stock = functools.partial(
+        partitioners.min_cut_rematerialization_partition, joint, inputs, **settings
+    )
+    if _is_ordinary(graph):
+        forward, backward = _partition_ordinary(joint, options, count, stock)
+    else:
+        mark_rounding(graph, set(graph.nodes), lambda _: False)
+        # Under a memory budget it would have backward draw other random numbers than forward did.
+        budget = {"activation_memory_budget": 1.0} if any(map(is_random, graph.nodes)) else {}
+        with torch._functorch.config.patch(budget):
+            forward, backward = stock()
+    protect_saved(forward.graph, backward.graph, count)
     return forward, backward

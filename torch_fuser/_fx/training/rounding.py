@@ -8,7 +8,8 @@ from collections.abc import Callable, Container
 
 from torch.fx import Graph, Node
 
-from torch_fuser._fx.graph.nodes import HALF_DTYPES, in_table, is_view, tensors_of
+from torch_fuser._fx.graph.fusibility import in_table
+from torch_fuser._fx.graph.nodes import HALF_DTYPES, is_view, tensors_of
 from torch_fuser._options import short_name
 
 _COMPARISONS = frozenset(

@@ -1,0 +1,66 @@
+// Which arguments of a call lie in the memory of one that the call writes to.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "python/bindings.h"
+
+namespace fuser {
+namespace {
+
+struct Span {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int position = 0;
+  bool isWritten = false;
+};
+
+// False for a wrapper or a fake tensor, which have no memory of their own.
+bool hasMemory(const at::Tensor& tensor) {
+  return tensor.layout() == c10::kStrided && !tensor.is_nested() && tensor.has_storage() &&
+         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
+         !tensor.is_meta() && tensor.numel() > 0 && tensor.storage().data() != nullptr;
+}
+
+Span spanOf(const at::Tensor& tensor, int position) {
+  int64_t last = 0;
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  }
+  const auto begin = reinterpret_cast<int64_t>(tensor.const_data_ptr());
+  return {begin, begin + (last + 1) * tensor.element_size(), position};
+}
+
+// Two positions, the lesser first, and how many bytes after the first the second tensor starts.
+using Overlap = std::tuple<int, int, int64_t>;
+
+// Compares first and last bytes only, so tensors that interleave are listed too. The CPU and the
+// GPUs share one address space.
+std::vector<Overlap> findOverlaps(const py::tuple& values, const std::vector<bool>& isWritten) {
+  std::vector<Span> spans;
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyObject* value = PyTuple_GET_ITEM(values.ptr(), i);
+    if (!THPVariable_Check(value) || !hasMemory(THPVariable_Unpack(value))) continue;
+    spans.push_back(spanOf(THPVariable_Unpack(value), static_cast<int>(i)));
+    spans.back().isWritten = isWritten.at(i);
+  }
+  std::ranges::sort(spans, {}, &Span::begin);
+  std::vector<Overlap> overlaps;
+  for (auto low = spans.begin(); low != spans.end(); ++low) {
+    for (auto high = low + 1; high != spans.end() && high->begin < low->end; ++high) {
+      if (!low->isWritten && !high->isWritten) continue;
+      const auto [first, second] = std::ranges::minmax(*low, *high, {}, &Span::position);
+      overlaps.emplace_back(first.position, second.position, second.begin - first.begin);
+    }
+  }
+  std::ranges::sort(overlaps);
+  return overlaps;
+}
+
+void bindOverlaps(py::module_& module) { module.def("find_overlaps", findOverlaps); }
+
+const Bindings kBindings(bindOverlaps);
+
+}  // namespace
+}  // namespace fuser

@@ -1,0 +1,68 @@
+"""Compiles one of Dynamo's graphs."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch.fx import GraphModule
+
+from torch_fuser._fx.autograd import Compilation, compile_graph
+from torch_fuser._fx.execute.check_passes import History
+from torch_fuser._fx.execute.regions import FusedGraph
+from torch_fuser._fx.graph.fusibility import device_refusal
+from torch_fuser._fx.guards import guard_calls, integers_fit
+from torch_fuser._fx.optimize.attention import has_attention_dropout, simplify_masks
+from torch_fuser._fx.optimize.constants import example_of
+from torch_fuser._options import Options
+
+
+def _refusal(module: GraphModule, options: Options) -> str:
+    """Why the graph is better off in eager, if it is."""
+    examples = map(example_of, module.graph.nodes)
+    gpus = {x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda}
+    reasons = [device_refusal(gpu, options) for gpu in gpus]
+    if reasons and all(reasons):
+        return reasons[0]
+    return "" if integers_fit(module.graph) else "its integer arithmetic needs more than 64 bits"
+
+
+def _checking_masks(compiled: Callable[..., Any], history: History) -> Callable[..., Any]:
+    def call(*inputs: Any) -> Any:
+        history.check(inputs)
+        return compiled(*inputs)
+
+    return call
+
+
+def compile_dynamo_graph(
+    module: GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    if reason := _refusal(module, options):
+        warnings.warn(f"torch_fuser leaves a graph to eager, since {reason}", stacklevel=1)
+        return module.forward
+    cuda_graphs = None
+    if options.cuda_graphs and torch.cuda.is_available():
+        from torch_fuser._fx.execute.cuda_graphs import CudaGraphs
+
+        cuda_graphs = CudaGraphs()
+
+    def finish(fused: FusedGraph, owner: GraphModule, kind: str) -> Any:
+        run = compile_graph(fused, owner, options)
+        return cuda_graphs.wrap(run, owner, kind) if cuda_graphs else run
+
+    def compile_flat(flat: torch.nn.Module, values: Sequence[Any]) -> Any:
+        return Compilation(values, options, finish).run(flat) or (lambda given: flat(*given))
+
+    if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
+        return flatten_graph_inputs(module, inputs, compile_flat)  # type: ignore[no-any-return]
+    history = History(module, options)
+    has_changed = simplify_masks(module)
+    compilation = Compilation(inputs, options, finish)
+    if (compiled := compilation.run(module)) is None:
+        return module.forward
+    if has_changed and history.is_kept:
+        history.record("simplify_masks", module.graph, redraws=has_attention_dropout(module))
+        compiled = _checking_masks(compiled, history)
+    return guard_calls(compiled, module, inputs, compilation.written)

@@ -1,0 +1,71 @@
+"""Which nodes a kernel may compute."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from torch_fuser._fx.graph.buffers import strides_are_seen
+from torch_fuser._fx.graph.nodes import is_dense, is_view, tensors_of
+from torch_fuser._library import native
+from torch_fuser._options import Options, short_name
+
+DTYPES = frozenset(
+    [
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    ]
+)
+
+
+@functools.cache
+def _table() -> frozenset[str]:
+    return frozenset(native.supported_ops())
+
+
+def in_table(target: Any) -> bool:
+    return isinstance(target, OpOverload) and str(target) in _table()
+
+
+def refusal(node: Node, options: Options) -> str:
+    """Why no kernel may compute this node whatever its op is, or "" if one may."""
+    if options.exclude and short_name(node.target) in options.exclude:
+        return "the option 'exclude' names it"
+    results = tensors_of(node)
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    for tensor in results + operands:
+        if tensor.dtype not in DTYPES:
+            return f"{tensor.dtype} is not supported"
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            return "only plain strided tensors are supported"
+    if not results:
+        return ""
+    if node.meta.get("unbacked_bindings"):
+        return "the size of its result depends on data"
+    if not (is_view(node) or all(map(is_dense, results))) and strides_are_seen(node):
+        return "its result has gaps in memory"
+    device = results[0].device
+    for tensor in operands:
+        is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
+        if tensor.device != device and not (is_host_scalar and len(operands) > 1):
+            return "it moves data between devices"
+    return device_refusal(device, options)
+
+
+def device_refusal(device: torch.device, options: Options) -> str:
+    if options.offline and device.type in ("cuda", "cpu", "meta"):
+        return ""
+    if device.type == "cuda":
+        return str(native.gpu_refusal(device.index))
+    if device.type == "cpu" and native.emulation_enabled():
+        return ""
+    return f"its tensors are on the {device.type} device"
+
+
+def is_fusible(node: Node, options: Options) -> bool:
+    if node.target is operator.getitem:
+        return is_fusible(node.all_input_nodes[0], options)
+    return in_table(node.target) and not refusal(node, options)

@@ -1,0 +1,73 @@
+"""What a compiled graph assumes beyond Dynamo's guards. A call that differs runs in eager."""
+
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx import Graph
+
+from torch_fuser._fx.optimize.constants import example_of
+from torch_fuser._library import native
+from torch_fuser._overlaps import true_overlaps
+
+_GROWING = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift, operator.neg)
+_GREATEST_SIZE = 2**31
+
+
+def integers_fit(graph: Graph) -> bool:
+    """Whether Python's integer arithmetic in Dynamo's graph stays within our 64 bits.
+
+    Asking adds guards, so a later call with greater numbers is compiled again.
+    """
+    sizes = {
+        symbol: _GREATEST_SIZE
+        for example in map(example_of, graph.find_nodes(op="placeholder"))
+        if isinstance(example, Tensor) and not example.is_nested
+        for size in example.shape
+        if isinstance(size, torch.SymInt)
+        for symbol in size.node.expr.free_symbols
+    }
+    for node in graph.nodes:
+        number = example_of(node)
+        if node.target in _GROWING and isinstance(number, torch.SymInt) and number.node.has_hint():
+            bound = number.node.expr.xreplace(sizes)
+            is_safe = not getattr(bound, "free_symbols", None) and abs(bound) < 2**63
+            if not is_safe and not -(2**63) <= number < 2**63:
+                return False
+    return True
+
+
+def guard_calls(
+    compiled: Callable[..., Any], module: Any, examples: Sequence[Any], written: list[bool]
+) -> Callable[..., Any]:
+    """`module` is Dynamo's graph, and `written` says which of its inputs it writes to."""
+    # AOTAutograd has traced for the examples that it knew to be aliases, and no others.
+    traced = [
+        (first, second, distance)
+        for first, second, distance in native.find_overlaps(tuple(examples), written)
+        if torch._C._is_alias_of(examples[first], examples[second])  # type: ignore[attr-defined]
+    ]
+    traced_overlaps = true_overlaps(examples, traced)
+    writes = any(written)
+
+    def call(*inputs: Any) -> Any:
+        found = native.find_overlaps(inputs, written) if writes else traced
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+            reason = "an input has a forward-mode tangent"
+        elif found != traced and true_overlaps(inputs, found) != traced_overlaps:
+            reason = "a written input overlaps the others differently than when it was compiled"
+        else:
+            return compiled(*inputs)
+        native.count_declined()
+        warnings.warn(f"torch_fuser: a call of a graph runs in eager, since {reason}", stacklevel=1)
+        return module(*inputs)
+
+    return call
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None

@@ -1,0 +1,118 @@
+"""Computes a value of Dynamo's graph that depends on no input.
+
+That graph is not functional yet, and its calls have no schemas. So a call that is given one of the
+value's ingredients is run on fake tensors, to see which ATen ops it makes.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_fuser._fx.graph.buffers import written_arguments
+
+_PURE_MODULES = ("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._C._nn")
+
+
+class _NotConstantError(Exception):
+    pass
+
+
+def example_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def _tensors(values: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _call(node: Node, values: dict[Node, Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    function: Any = node.target
+    if node.op == "call_method":
+        function, args = getattr(args[0], function), args[1:]
+    return function(*args, **kwargs)
+
+
+class _OnlyPureOps(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace != "aten" or is_random or "empty" in op.__name__:
+            raise _NotConstantError
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") == torch.device("meta"):  # for explain()
+            kwargs["device"] = torch.device("cpu")
+        return op(*args, **kwargs)
+
+
+class _OnlyReads(TorchDispatchMode):
+    """Raises at an op that writes to one of the tensors, or makes it another's `.data`."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._storages = {tensor.untyped_storage() for tensor in tensors}
+
+    def watches(self, values: Any) -> bool:
+        return any(tensor.untyped_storage() in self._storages for tensor in _tensors(values))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_plain = isinstance(op, OpOverload) and op.overloadpacket is not torch.ops.aten.set_
+        if self.watches(written_arguments(op, args, kwargs or {}) if is_plain else (args, kwargs)):
+            raise _NotConstantError
+        return op(*args, **(kwargs or {}))
+
+
+def _require_read_only(user: Node, watched: set[Node]) -> bool:
+    """Returns whether the call's result shares the memory of a watched operand."""
+
+    def stand_in(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    examples = {source: example_of(source) for source in user.all_input_nodes}
+    if user.op == "call_module" or any(example is None for example in examples.values()):
+        raise _NotConstantError  # it runs code that the graph does not show
+    mode = _tensors([examples[source] for source in watched & examples.keys()])[0].fake_mode
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
+        values = tree_map_only(torch.Tensor, stand_in, examples)
+        with _OnlyReads(_tensors([values[source] for source in watched & values.keys()])) as reads:
+            return bool(reads.watches(_call(user, values)))
+
+
+def _require_unwritten(ingredients: set[Node]) -> None:
+    """Only the ingredients themselves may write to an ingredient, as `full(...).triu_(1)` does."""
+    watched = {node for node in ingredients if _tensors(example_of(node))}
+    for node in min(ingredients).graph.nodes:
+        is_known = node.op == "output" or node.target is F.scaled_dot_product_attention
+        is_user = not (is_known or node in ingredients or watched.isdisjoint(node.all_input_nodes))
+        if is_user and _require_read_only(node, watched):
+            watched.add(node)
+
+
+def evaluate_constant(node: Node) -> torch.Tensor | None:
+    """The node's values, or None unless they are the same in every call and for every reader."""
+    ingredients, pending = set(), [node]
+    while pending:
+        current = pending.pop()
+        if current not in ingredients:
+            is_torch = getattr(current.target, "__module__", None) in _PURE_MODULES
+            if not (current.op == "call_method" or (current.op == "call_function" and is_torch)):
+                return None
+            ingredients.add(current)
+            pending += current.all_input_nodes
+    values: dict[Node, Any] = {}
+    try:
+        with unset_fake_temporarily():
+            _require_unwritten(ingredients)
+            with _OnlyPureOps():
+                for current in sorted(ingredients):
+                    values[current] = _call(current, values)
+    except Exception:
+        return None  # the real run raises the error, if there is one
+    result: torch.Tensor = values[node]
+    return result if result.dtype == example_of(node).dtype else None

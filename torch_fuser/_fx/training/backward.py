@@ -1,0 +1,135 @@
+"""Compiles backward for each way in which it is called.
+
+A language model returns its logits beside its loss. Autograd would fill a tensor of that size with
+zeros for backward to read. We ask it to leave such gradients unmaterialized, as None, and compile a
+backward in which the zeros are a constant, which costs a kernel nothing.
+
+Once a saved-tensor hook has seen the saved tensors, backward no longer overwrites them.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.fx import Graph, GraphModule, Node
+
+from torch_fuser._fx.execute.runner import BoxedFunction, boxed
+from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
+from torch_fuser._fx.graph.rewrite import inverse
+from torch_fuser._fx.training.saved import SavedLayouts
+
+
+def _tangents(graph: Graph) -> dict[int, Node]:
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return {index: node for index, node in inputs if node.name.startswith("tangents")}
+
+
+def _after_inputs(graph: Graph) -> Any:
+    return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
+
+
+def _or_zeros(tangent: torch.Tensor | None, shape: Any, strides: Any, **settings: Any) -> Any:
+    return torch.empty_strided(shape, strides, **settings).zero_() if tangent is None else tangent
+
+
+def accept_unmaterialized(backward: Graph) -> bool:
+    """Lets backward take None for a gradient, if it has several and can make any of them up.
+
+    Compiled autograd copies this graph, and never calls what we compile from it.
+    """
+    tangents = _tangents(backward).values()
+    if len(tangents) < 2 or not all(
+        is_tensor(node) and type(value(node).numel()) is int and is_dense(value(node))
+        for node in tangents
+    ):
+        return False
+    for tangent in tangents:
+        example, users = value(tangent), set(tangent.users)
+        layout = tangent, list(example.shape), list(example.stride())
+        with _after_inputs(backward):
+            settings = {"dtype": example.dtype, "device": example.device}
+            given = backward.call_function(_or_zeros, layout, settings)
+        given.meta["val"] = example
+        tangent.replace_all_uses_with(given, users.__contains__)
+    return True
+
+
+def _zeros_like(graph: Graph, tangent: Node) -> Node:
+    example, order = value(tangent), axis_order(value(tangent))
+    with example.fake_mode:
+        in_memory = example.permute(order)
+    settings = {"dtype": example.dtype, "device": example.device}
+    with _after_inputs(graph):
+        stored = graph.call_function(aten.full.default, (list(in_memory.shape), 0), settings)
+        zeros = graph.call_function(aten.permute.default, (stored, inverse(order)))
+    stored.meta["val"], zeros.meta["val"] = in_memory, example
+    return zeros
+
+
+class Backward:
+    """The backward of one forward graph."""
+
+    def __init__(self, compile_module: Callable[[GraphModule], BoxedFunction]) -> None:
+        self._compile = compile_module
+        self._variants: dict[tuple[Any, ...], BoxedFunction] = {}
+        self._has_met_hooks = False
+
+    def watching_for_hooks(self, forward: BoxedFunction) -> BoxedFunction:
+        def run(inputs: list[Any]) -> Any:
+            if torch._C._autograd._top_saved_tensors_default_hooks(False):
+                self._has_met_hooks = True
+            return forward(inputs)
+
+        return boxed(run)
+
+    def _variant(self, module: GraphModule, missing: tuple[int, ...]) -> BoxedFunction:
+        key = missing, self._has_met_hooks
+        if key not in self._variants:
+            graph = copy.deepcopy(module.graph)
+            absent = {_tangents(graph)[index] for index in missing}
+            for given in graph.find_nodes(op="call_function", target=_or_zeros):
+                (tangent,) = given.all_input_nodes
+                source = _zeros_like(graph, tangent) if tangent in absent else tangent
+                given.replace_all_uses_with(source)
+                graph.erase_node(given)
+            for node in graph.find_nodes(op="placeholder") if self._has_met_hooks else ():
+                node.meta["private"] = False
+            # It is compiled on its first run, which may be inside a function that Dynamo traces.
+            self._variants[key] = torch.compiler.disable(self._compile)(GraphModule(module, graph))
+        return self._variants[key]
+
+    def compile(self, module: GraphModule, _: Any) -> BoxedFunction:
+        given = module.graph.find_nodes(op="call_function", target=_or_zeros)
+        positions, layouts = (
+            list(_tangents(module.graph)) if given else [],
+            SavedLayouts(module.graph),
+        )
+        if not given:
+            self._variant(module, ())
+
+        @torch.compiler.disable
+        def run(inputs: list[Any]) -> Any:
+            layouts.restore(inputs)
+            return self._variant(module, tuple(i for i in positions if inputs[i] is None))(inputs)
+
+        return boxed(run)
+
+
+def configuring_backward(forward: Callable[..., Any], unmaterialized: bool) -> Callable[..., Any]:
+    """Reaches the autograd node that a call makes, which AOTAutograd gives us no other way to."""
+
+    def call(*inputs: Any) -> Any:
+        first_node = torch.autograd._get_sequence_nr()
+        results = forward(*inputs)
+        tensors = [result for result in results if isinstance(result, torch.Tensor)]
+        for node in (tensor.grad_fn for tensor in tensors):
+            if isinstance(node, BackwardCFunction) and node._sequence_nr() >= first_node:
+                node._forward_cls.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
+                if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
+                    node.set_materialize_grads(False)
+                break
+        return results
+
+    return call
