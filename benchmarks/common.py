@@ -90,6 +90,22 @@ def fuser_environment() -> dict[str, str]:
     return {"TORCH_FUSER_STRICT": "1", "TORCH_FUSER_EMULATE": emulate}
 
 
+def own_caches(folder: str) -> dict[str, str]:
+    return {
+        "TORCH_FUSER_CACHE_DIR": f"{folder}/fuser",
+        "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
+        "TRITON_CACHE_DIR": f"{folder}/triton",
+    }
+
+
+def print_profile(title: str, kernels: Sequence[Any], count: int) -> None:
+    """Each kernel is its name, its launches and its microseconds, the slowest first."""
+    if kernels:
+        print(f"{title}: {sum(us for _, _, us in kernels) / 1e3:.2f} ms of kernels")
+    for kernel, launches, us in kernels[:count]:
+        print(f"{us:9.0f} us {launches:4g}x {kernel[:70]}")
+
+
 def contenders(flags: argparse.Namespace, **environment: str) -> list[Contender]:
     environment |= fuser_environment()
     found = [Contender(backend, backend, environment) for backend in flags.backends]

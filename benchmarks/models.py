@@ -129,12 +129,7 @@ def _jobs(flags: argparse.Namespace, caches: str) -> tuple[list[ModelJob], list[
         flags.names, offered, lambda n: [n] + ["further"] * (n not in MODELS)
     ):
         for number, contender in enumerate(common.contenders(flags)):
-            folder = f"{caches}/{name}-{number}"
-            environment = contender.environment | {
-                "TORCH_FUSER_CACHE_DIR": f"{folder}/fuser",
-                "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-                "TRITON_CACHE_DIR": f"{folder}/triton",
-            }
+            environment = contender.environment | common.own_caches(f"{caches}/{name}-{number}")
             first.append(
                 ModelJob(name, contender.label, environment, contender.backend, flags.small)
             )
@@ -208,12 +203,7 @@ def main() -> None:
     for name, results in record.results.items():
         for label, result in results.items():
             rows.append(_row(name, label, result))
-            if kernels := result.get("profile"):
-                print(
-                    f"{name} [{label}]: {sum(us for _, _, us in kernels) / 1e3:.2f} ms of kernels"
-                )
-                for kernel, launches, us in kernels[: flags.profile]:
-                    print(f"{us:9.0f} us {launches:4g}x {kernel[:70]}")
+            common.print_profile(f"{name} [{label}]", result.get("profile", []), flags.profile)
     print(f"\nOn {record.facts['device']}. An error is a share of the allowed.\n")
     print(measure.format_table(rows))
     _print_means(record.results)

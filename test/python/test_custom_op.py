@@ -229,3 +229,33 @@ def test_ready_cross_entropy(device):
     with assert_fused():
         actual = results_and_gradients(ops.cross_entropy, tensors)
     torch.testing.assert_close(actual, results_and_gradients(workloads.cross_entropy, tensors))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("part", [..., 0])
+def test_a_write_to_a_captured_tensor_is_refused_before_it_happens(part, grad, device):
+    calls = torch.zeros(2, device=device)
+
+    @torch_fuser.op
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        (calls if part is ... else calls[part]).add_(1)
+        return x * 2
+
+    with pytest.raises(RuntimeError, match="counted writes to a tensor that it captured"):
+        counted(random(4, device=device, grad=grad))
+    assert not calls.any()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_captured_tensor_is_returned_as_a_copy(grad, device):
+    table = torch.ones(2, 4, device=device)
+
+    @torch_fuser.op
+    def with_table(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return x * table, table, table[0]
+
+    for value in (1, 2):
+        with assert_fused():
+            _, whole, row = with_table(random(4, device=device, grad=grad))
+        assert whole.unique().tolist() == row.unique().tolist() == [value]
+        whole.zero_(), row.zero_(), table.add_(1)

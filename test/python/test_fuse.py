@@ -224,3 +224,78 @@ def test_bad_examples_name_their_sizes(device):
         torch_fuser.fuse(symbolic_trace(Block().to(device)), [torch.ones(5, 7, device=device)])
     with pytest.raises(RuntimeError, match="change to the shape of an input"):
         torch_fuser.fuse(symbolic_trace(lambda x: x.unsqueeze_(0)), [torch.ones(5, device=device)])
+
+
+def test_views_of_one_buffer_are_refused_only_if_they_overlap(device):
+    def function(a, b):
+        result = b @ b.t()
+        return a.mul_(2) + b + result
+
+    x = torch.randn(4, 8, device=device)
+    fused = torch_fuser.fuse(symbolic_trace(function), [x[:, :4].clone(), x[:, 4:].clone()])
+    with pytest.raises(AssertionError, match="writes to a, so b must be another tensor"):
+        fused(x[:, :4], x[:, 2:6])
+    expected = function(*x.clone().chunk(2, 1))
+    with assert_fused(unfused=["matmul"]):
+        torch.testing.assert_close(fused(*x.chunk(2, 1)), expected)
+
+
+def reloaded(module, tmp_path):
+    torch.save(module, tmp_path / "saved.pt")
+    return torch.load(tmp_path / "saved.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("way", ["as it is", "copied", "saved"])
+@torch.no_grad()
+def test_eval_and_train_are_followed(way, device, tmp_path):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.0), torch.nn.Tanh())
+    eager, x = copy.deepcopy(model.to(device)), torch.randn(6, 8, device=device) * 3
+    fused = torch_fuser.fuse(symbolic_trace(model), [x])
+    fused = reloaded(fused, tmp_path) if way == "saved" else fused
+    fused = copy.deepcopy(fused) if way == "copied" else fused
+    for training in (True, False, True, False):
+        with assert_fused():
+            torch.testing.assert_close(fused.train(training)(x), eager.train(training)(x))
+    torch.testing.assert_close(fused.state_dict(), eager.state_dict())
+    assert model.training
+
+
+@torch.no_grad()
+def test_a_mode_that_could_not_be_saved_raises(device, tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(8)).to(device), torch.ones(1, 8).to(device)
+    fused = reloaded(torch_fuser.fuse(symbolic_trace(model.eval()), [x]), tmp_path)
+    with pytest.raises(RuntimeError, match="saved with no graph for training=True"):
+        fused.train()(x)
+
+
+@torch.no_grad()
+def test_autocast_is_followed(device):
+    module, x = Block().to(device), torch.randn(5, 16, device=device)
+    fused = torch_fuser.fuse(symbolic_trace(module), [x])
+    for enabled in (True, False):
+        with torch.autocast(device, torch.bfloat16, enabled), assert_fused(unfused=["matmul"]):
+            torch.testing.assert_close(fused(x), module(x), rtol=0.03, atol=0.03)
+
+
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(9, 8), torch.nn.Linear(8, 9, bias=False)
+        self.head.weight = self.table.weight
+        self.register_buffer("scale", torch.full((8,), 2.0), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.table(tokens) * self.scale).softmax(-1)
+
+
+@pytest.mark.parametrize("tracer", ["symbolic_trace", "export"])
+@torch.no_grad()
+def test_a_state_dict_with_tied_weights_loads(tracer, device, tmp_path):
+    tokens, other = torch.arange(5, device=device), Tied().to(device)
+    fused = torch_fuser.fuse(TRACERS[tracer](Tied().to(device), tokens), [tokens])
+    for module in (fused, reloaded(fused, tmp_path)):
+        module.load_state_dict(other.state_dict())
+        with assert_fused(unfused=["matmul"]):
+            torch.testing.assert_close(module(tokens), other(tokens))
+        module.load_state_dict({"table.weight": torch.zeros(9, 8), "scale": other.scale})
+        assert not module.head.weight.any()

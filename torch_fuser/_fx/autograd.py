@@ -22,6 +22,7 @@ from torch_fuser._fx.patches.upsampling import upsampling_whole
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.training.backward import Backward, accept_unmaterialized, configuring_backward
 from torch_fuser._fx.training.check_partition import check_partition
+from torch_fuser._fx.training.inner_results import find_inner_results
 from torch_fuser._fx.training.partition import partition
 from torch_fuser._fx.training.saved import mark_volatile_inputs
 from torch_fuser._library import native
@@ -93,6 +94,7 @@ class Compilation:
         self._checks: list[Callable[[Any], None]] = []
         self._returned: int | None = None  # how many of forward's results are not merely saved
         self._unmaterialized = False
+        self._inner_results: list[int] = []
         self.written = [False] * len(inputs)
 
     def run(self, module: torch.nn.Module) -> Callable[..., Any] | None:
@@ -112,14 +114,15 @@ class Compilation:
             return None
         finally:
             self._inputs = ()
-        if self._returned is not None and (self._unmaterialized or self._has_subclasses):
-            return configuring_backward(compiled, self._unmaterialized)
+        if self._unmaterialized or self._has_subclasses or self._inner_results:
+            return configuring_backward(compiled, self._unmaterialized, self._inner_results)
         return compiled
 
     def _partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> Any:
         options, self._returned = self._options, settings["num_fwd_outputs"]
         with _our_work(options):
             mark_volatile_inputs(joint.graph, settings.get("static_lifetime_input_indices") or [])
+            self._inner_results = find_inner_results(joint.graph, settings["num_fwd_outputs"])
             history = rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
             self._checks += check_partition(joint, forward, backward, self._returned, history)

@@ -175,9 +175,8 @@ class Caller:
             batch = [2] * ("batched gradients" in self.habits)
             zeros = leaf.new_zeros(*batch, *leaf.shape)
             self._note(f"gradient of {name}", zeros if gradient is None else gradient)
-        # It also runs the backward of results that nothing uses, with their side effects.
-        if "unused results" not in self.habits:
-            self._note("calls after backward", inputs["calls"])
+        self._note("calls after backward", inputs["calls"])
+        inputs["calls"].zero_()
 
     def run(self, module, compile=None):
         later = {"several steps", "growing batch", "inputs aliased later", "retain_graph"}

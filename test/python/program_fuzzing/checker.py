@@ -65,8 +65,11 @@ def find_failure(program, device, backend="fuser"):
     torch._dynamo.reset()
     torch.manual_seed(0)
     compile = functools.partial(torch.compile, backend=backend)
-    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        warnings.simplefilter("ignore")
+    with (
+        warnings.catch_warnings(record=True) as said,
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+    ):
+        warnings.simplefilter("always")
         habits = _valid_habits(program, device)
         caller, module = (
             Caller(habits, device),
@@ -83,6 +86,13 @@ def find_failure(program, device, backend="fuser"):
         exact = _in_eager(program, device, habits - _EDITS - {"autocast"}, caller.masks, True)
     is_half = not habits.isdisjoint({"bfloat16", "autocast"})
     epsilon = torch.finfo(torch.bfloat16).eps if is_half else 64 * torch.finfo(torch.float32).eps
+    # The guide lists these two differences, and a program that meets one must be warned.
+    for warning, subject in (
+        ("a hook or retain_grad", "gradient"),
+        ("all its writes", "calls after"),
+    ):
+        if any(warning in str(each.message) for each in said):
+            expected = {label: value for label, value in expected.items() if subject not in label}
     for label, value in expected.items():
         if fault := _difference(seen.get(label), value, exact.get(label), epsilon):
             return f"{label}: {fault}"

@@ -8,6 +8,7 @@ Once a saved-tensor hook has seen the saved tensors, backward no longer overwrit
 """
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, GraphModule, Node
 
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed
+from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
 from torch_fuser._fx.graph.rewrite import inverse
+from torch_fuser._fx.training.inner_results import warn_if_hooked, watch_results
 from torch_fuser._fx.training.saved import SavedLayouts
 
 
@@ -94,6 +97,12 @@ class Backward:
                 source = _zeros_like(graph, tangent) if tangent in absent else tangent
                 given.replace_all_uses_with(source)
                 graph.erase_node(given)
+            if missing and any(map(is_written, graph.find_nodes(op="placeholder"))):
+                warnings.warn(
+                    "torch_fuser: a compiled backward makes all its writes, also those that in "
+                    "eager belong to a result which the loss does not use.",
+                    stacklevel=1,
+                )
             for node in graph.find_nodes(op="placeholder") if self._has_met_hooks else ():
                 node.meta["private"] = False
             # It is compiled on its first run, which may be inside a function that Dynamo traces.
@@ -111,13 +120,16 @@ class Backward:
 
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
+            warn_if_hooked()
             layouts.restore(inputs)
             return self._variant(module, tuple(i for i in positions if inputs[i] is None))(inputs)
 
         return boxed(run)
 
 
-def configuring_backward(forward: Callable[..., Any], unmaterialized: bool) -> Callable[..., Any]:
+def configuring_backward(
+    forward: Callable[..., Any], unmaterialized: bool, inner: list[int]
+) -> Callable[..., Any]:
     """Reaches the autograd node that a call makes, which AOTAutograd gives us no other way to."""
 
     def call(*inputs: Any) -> Any:
@@ -129,6 +141,7 @@ def configuring_backward(forward: Callable[..., Any], unmaterialized: bool) -> C
                 node._forward_cls.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
+                watch_results(node, [results[index] for index in inner])
                 break
         return results
 
