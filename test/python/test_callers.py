@@ -79,7 +79,7 @@ def test_a_float32_island_keeps_its_backward_in_float32(device):
 
 
 def test_retain_graph_with_a_tensor_subclass(device):
-    x = TwoTensor(*torch.randn(2, 6, device=device)).requires_grad_()
+    x = TwoTensor(*(torch.randn(6, device=device) for _ in range(2))).requires_grad_()
     fused = compiled(lambda x: x.exp().sin())
     with assert_fused():
         fused(x).sum().backward()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from declining import expect_declined
 from helpers import assert_accurate, assert_fused, run_python
 from torch.fx import symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -212,7 +213,8 @@ def test_one_tensor_as_two_inputs_is_refused_only_where_order_matters(device):
     reads_first = torch_fuser.fuse(symbolic_trace(lambda a, b: a.add_(b * 2)), [x, y])
     with assert_fused():
         assert reads_first(y, x).tolist() == [3] * 8
-    assert reads_first(x, x).tolist() == [3] * 8  # overlapping operands run op by op
+    with expect_declined(1):
+        assert reads_first(x, x).tolist() == [3] * 8
     writes_first = torch_fuser.fuse(symbolic_trace(lambda a, b: a.add_(1) * b), [x, y])
     with pytest.raises(AssertionError, match="writes to a, so b must be another tensor"):
         writes_first(x, x)
@@ -236,7 +238,7 @@ def test_views_of_one_buffer_are_refused_only_if_they_overlap(device):
     with pytest.raises(AssertionError, match="writes to a, so b must be another tensor"):
         fused(x[:, :4], x[:, 2:6])
     expected = function(*x.clone().chunk(2, 1))
-    with assert_fused(unfused=["matmul"]):
+    with expect_declined(1):  # a kernel takes no tensors that interleave
         torch.testing.assert_close(fused(*x.chunk(2, 1)), expected)
 
 
@@ -282,7 +284,7 @@ class Tied(torch.nn.Module):
         super().__init__()
         self.table, self.head = torch.nn.Embedding(9, 8), torch.nn.Linear(8, 9, bias=False)
         self.head.weight = self.table.weight
-        self.register_buffer("scale", torch.full((8,), 2.0), persistent=False)
+        self.register_buffer("scale", torch.full((8,), 2.0))
 
     def forward(self, tokens):
         return self.head(self.table(tokens) * self.scale).softmax(-1)

@@ -73,12 +73,13 @@ def equal_buffers(cache, x):
 )
 def test_a_custom_op_writes_in_place(function, dynamic, device):
     caches, x = random(3, 4, 8, device=device, grad=False), random(4, 8, device=device, grad=False)
-    expected_caches = caches.clone()
-    expected = function(expected_caches[1], x)
-    ADDRESSES.clear()
-    with assert_fused(unfused=["accumulate"]):
-        actual = compiled(function, dynamic=dynamic)(caches[1], x)
-    torch.testing.assert_close((actual, caches), (expected, expected_caches))
+    expected_caches, fused = caches.clone(), compiled(function, dynamic=dynamic)
+    for layer in (2, 1, 0):  # one graph serves each offset
+        expected = function(expected_caches[layer], x)
+        ADDRESSES.clear()
+        with assert_fused(unfused=["accumulate"]):
+            actual = fused(caches[layer], x)
+        torch.testing.assert_close((actual, caches), (expected, expected_caches))
     in_cache = [0 <= address - caches.data_ptr() < caches.nbytes for address in ADDRESSES]
     temporaries = function in (operand_is_the_destination, equal_buffers)
     assert in_cache.count(False) == temporaries

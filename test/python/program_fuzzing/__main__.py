@@ -24,6 +24,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ["TORCH_FUSER_STRICT"] = "1"
 os.environ["TORCH_FUSER_EMULATE"] = str(int(device == "cpu"))
 torch.set_num_threads(1)
+# Dynamo times each graph's guards for its logs, which takes a twentieth of a run.
+torch._C._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 faulthandler.enable()
 ran = failures = 0
 for seed in tqdm(range(flags.first, flags.end), mininterval=0.1 if sys.stderr.isatty() else 60):

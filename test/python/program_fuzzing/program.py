@@ -89,7 +89,7 @@ def generate(seed):
     habits = frozenset(habit for habit, chance in HABITS.items() if draw.random() < chance)
     kinds = [*SMOOTH.values(), *[KINKED] * habits.isdisjoint({"bfloat16", "autocast"})]
     names, layers = ["z", "x"], []
-    for number in range(draw.randint(1, 4)):
+    for number in range(draw.choice((1, 2, 2, 3, 4))):
         a = names[-1] if draw.random() < 0.8 else draw.choice(names)
         layers.append(Layer(draw.choice(draw.choice(kinds)), a, draw.choice(names), f"y{number}"))
         names.append(layers[-1].y)

@@ -14,12 +14,11 @@ import torch
 from torch._higher_order_ops import auto_functionalize
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._ops import OpOverload
-from torch._prims_common import clone_preserve_strides
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_higher_order, is_input
-from torch_fuser._fx.graph.nodes import SYMBOLIC, aten, hint, is_tensor, value
+from torch_fuser._fx.graph.nodes import SYMBOLIC, aten, hint, is_dense, is_tensor, value
 from torch_fuser._fx.graph.rewrite import Rewriter
 
 
@@ -62,24 +61,56 @@ def _can_write(call: Node, operand: Node, key: Any, position: dict[Node, int]) -
     return is_replaced and all(position[user] <= position[later[0]] for user in uses)
 
 
-def _call_op(op: OpOverload, copied: tuple[int, ...], **named: Any) -> Any:
-    return auto_functionalize.auto_functionalized_v2_dense(op, copied, **named)
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if is_dense(x) else aten.copy(x.new_empty_strided(x.shape, x.stride()), x)
+
+
+def _call_op(op: OpOverload, offsets: list[Any], **named: Any) -> Any:
+    """The op's own results, and then the bases of the views that it writes to.
+
+    PyTorch recorded where each view starts in the storage, and each base at its traced offset. But
+    no guard covers an input's offset, so the views are taken relative to their bases.
+    """
+    bases = named.pop("_all_bases")
+    names, types = auto_functionalize.get_mutable_args(op)
+
+    def take(view: Any) -> Any:
+        if not isinstance(view, auto_functionalize.AsStridedViewInfo):
+            return view and view.regenerate_view(bases)
+        start = view.storage_offset - offsets[view.base_index]
+        first = bases[view.base_index].as_strided([start + 1], [1])[start]
+        return first.as_strided(view.size, view.stride)
+
+    views = auto_functionalize.read_view_information_from_args(names, types, named, bases)
+    results = op(**named, **tree_map(take, views))
+    return *(results if isinstance(results, tuple) else [results]), *bases
+
+
+def _traced_offset(base: Node) -> Any:
+    """An integer, or the node that has the same symbol."""
+    offset = value(base).storage_offset()
+    if not isinstance(offset, torch.SymInt):
+        return offset
+    numbers = (node for node in base.graph.nodes if isinstance(value(node), torch.SymInt))
+    return next((node for node in numbers if str(value(node)) == str(offset)), hint(offset))
 
 
 def _inline_op(rewriter: Rewriter, call: Node, position: dict[Node, int]) -> Any:
-    """The op's own results come first, and then the tensors that it writes to."""
-    bases: Any = call.kwargs["_all_bases"]
-    first = len(value(call)) - len(bases)
-    copied = [i for i, base in enumerate(bases) if not _can_write(call, base, first + i, position)]
-    traced = rewriter.trace(_call_op, (call.args[0], tuple(copied)), call.kwargs)
-    return rewriter.insert(call, *traced)
+    named: dict[str, Any] = dict(call.kwargs)
+    bases = named["_all_bases"]
+    named["_all_bases"] = [
+        base if _can_write(call, base, key, position) else rewriter.call(call, _copy, base)
+        for key, base in enumerate(bases, len(value(call)) - len(bases))
+    ]
+    offsets = [*map(_traced_offset, bases)]
+    return rewriter.insert(call, *rewriter.trace(_call_op, (call.args[0], offsets), named))
 
 
 def _inline_kernel(rewriter: Rewriter, call: Node, position: dict[Node, int]) -> Any:
     settings: dict[str, Any] = dict(call.kwargs)
     names, operands = settings.pop("tensors_to_clone"), dict(settings["kwargs"])
     for name in [name for name in names if not _can_write(call, operands[name], name, position)]:
-        operands[name] = rewriter.call(call, clone_preserve_strides, operands[name])
+        operands[name] = rewriter.call(call, _copy, operands[name])
     with rewriter.graph.inserting_before(call):
         launch = rewriter.graph.call_function(
             triton_kernel_wrapper_mutation, (), settings | {"kwargs": operands}

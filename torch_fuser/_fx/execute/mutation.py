@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_kept, is_written
+from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_written
 from torch_fuser._fx.graph.nodes import aten, is_view, value
 from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
 
@@ -79,7 +79,8 @@ def _can_update_in_place(write: Node, updates: list[Node], position: dict[Node, 
         map_arg((update.args[1:], update.kwargs), operands.append)
         if not set(aliases(old)).isdisjoint(operands):
             return False
-    return not is_kept(updates[-1]) and value(updates[-1]).stride() == value(write.args[0]).stride()
+    is_returned = any(user.op == "output" for user in accesses(updates[-1]))
+    return not is_returned and value(updates[-1]).stride() == value(write.args[0]).stride()
 
 
 def restore_writes(rewriter: Rewriter) -> None:

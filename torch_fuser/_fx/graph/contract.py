@@ -112,7 +112,7 @@ class Verifier:
             for node, call in self._calls.items()
             if [*map(id, call)] != [*map(id, before.get(node, ()))]
         ]
-        if not changed and len(before) == len(self._calls):
+        if not changed and list(before) == list(self._calls):
             return False
         try:
             graph.lint()

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from torch_fuser._fx.graph.buffers import strides_are_seen
-from torch_fuser._fx.graph.nodes import is_dense, is_view, tensors_of
+from torch_fuser._fx.graph.nodes import hint, is_dense, is_view, tensors_of
 from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
@@ -45,7 +45,8 @@ def refusal(node: Node, options: Options) -> str:
         return ""
     if node.meta.get("unbacked_bindings"):
         return "the size of its result depends on data"
-    if not (is_view(node) or all(map(is_dense, results))) and strides_are_seen(node):
+    is_packed = all(is_dense(result) and not hint(result.storage_offset()) for result in results)
+    if not (is_packed or is_view(node)) and strides_are_seen(node):
         return "its result has gaps in memory"
     device = results[0].device
     for tensor in operands:

@@ -15,6 +15,10 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 COSTLY_OPS = ("sin", "cos", "tan")
+_SIZE_QUERIES = (
+    *(aten.sym_size.int, aten.sym_numel.default),
+    *(aten.sym_stride.int, aten.sym_storage_offset.default),
+)
 _UNKNOWN_SIZE = 1024  # stands for a size that depends on data
 
 
@@ -104,7 +108,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 
 def is_size_query(node: Node) -> bool:
-    return node.target in (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
+    return node.target in _SIZE_QUERIES
 
 
 def is_reduction(node: Node) -> bool:

@@ -180,16 +180,10 @@ class Rewriter:
         old.replace_all_uses_with(new)
 
 
-def _offset(tensor: torch.Tensor) -> int:
-    """`as_strided` counts from the start of the storage."""
-    offset = tensor.storage_offset()
-    return offset if type(offset) is int else 0
-
-
 def _describe(node: Node) -> Any:
     def describe(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.dtype, item.device, item.shape, item.stride(), _offset(item)
+            return item.dtype, item.device, item.shape, item.stride()
         return item
 
     return map_aggregate(value(node), describe)
@@ -198,10 +192,6 @@ def _describe(node: Node) -> Any:
 def _example(item: Any) -> Any:
     """A stand-in that is no other input, so that the trace serves calls whose inputs differ."""
     if isinstance(item, torch.Tensor):
-        settings: dict[str, Any] = {"dtype": item.dtype, "device": item.device}
-        if not _offset(item):
-            return torch.empty_strided(item.shape, item.stride(), **settings)
-        storage = torch.empty(item.untyped_storage().size() // item.element_size(), **settings)
-        return storage.as_strided(item.shape, item.stride(), _offset(item))
+        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device)
     assert isinstance(item, (*SYMBOLIC, int, float)), item
     return item

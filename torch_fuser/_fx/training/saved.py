@@ -10,7 +10,15 @@ from torch.fx import Graph, Node
 from torch_fuser._fx.execute.runner import strides_matter
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_private, is_written
 from torch_fuser._fx.graph.fusibility import in_table
-from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, readers, value
+from torch_fuser._fx.graph.nodes import (
+    argument,
+    aten,
+    axis_order,
+    is_dense,
+    is_tensor,
+    readers,
+    value,
+)
 
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
 
@@ -28,6 +36,12 @@ def _outermost(description: Any) -> Any:
     return description
 
 
+def _reads_in_backward(user: Node, node: Node) -> bool:
+    if user.target is aten.native_layer_norm_backward.default and argument(user, "bias") is node:
+        return False  # it is passed only to say that there is one
+    return user.meta.get("partitioner_tag") == "is_backward" or partitioners.must_recompute(user)
+
+
 def mark_volatile_inputs(joint: Graph, static: list[int]) -> None:
     """Marks the inputs that may have changed by the time of backward, unnoticed by autograd.
 
@@ -41,10 +55,7 @@ def mark_volatile_inputs(joint: Graph, static: list[int]) -> None:
         description, users = _outermost(node.meta.get("desc")), accesses(node)
         is_table = any(getattr(user.target, "overloadpacket", None) in _LOOKUPS for user in users)
         is_state = index in static or description not in differentiated or is_table
-        is_saved_by_eager = any(
-            user.meta.get("partitioner_tag") == "is_backward" or partitioners.must_recompute(user)
-            for user in users
-        )
+        is_saved_by_eager = any(_reads_in_backward(user, node) for user in users)
         node.meta["volatile"] = (
             description in written or is_written(node) or (is_state and not is_saved_by_eager)
         )
