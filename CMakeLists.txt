@@ -35,7 +35,7 @@ find_package(Threads REQUIRED)
 
 # The compiler itself: everything that needs neither PyTorch nor Python.
 set(core_sources)
-foreach(folder support ir id_model program passes scheduler segmenter lowering codegen runtime)
+foreach(folder support ir id_model program passes flat scheduler segmenter lowering codegen runtime)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   list(APPEND core_sources ${sources})
 endforeach()

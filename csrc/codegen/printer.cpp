@@ -154,8 +154,8 @@ class Printer {
         return assignVector(s);
       case Kind::Prefetch:
         return guarded(s.operands[0].condition, "prefetch(" + address(s.operands[0]) + ");");
-      case Kind::Combine:
-        return combine(s);
+      case Kind::GroupReduce:
+        return groupReduce(s);
       case Kind::KeepPacked:
         return out_.line("keepPacked(" + variable(*s.target.tensor) + ");");
       case Kind::WaitCopies:
@@ -163,7 +163,7 @@ class Printer {
         return;
       case Kind::Barrier:
         return out_.line("syncBlock();");
-      case Kind::AwaitCluster:
+      case Kind::ClusterWait:
         return out_.line("awaitCluster();");
     }
   }
@@ -202,24 +202,24 @@ class Printer {
                   "[i] = ", identity, ";"));
   }
 
-  std::string address(const Place& place) {
-    const Tensor& tensor = *place.tensor;
+  std::string address(const TensorIndex& access) {
+    const Tensor& tensor = *access.tensor;
     std::string base = variable(tensor);
     if (tensor.memory == Memory::Global) {
       (tensor.hasLoops() ? written_ : read_)[tensor.layout.buffer] = true;
       base = str("b", tensor.layout.buffer);
     }
-    if (place.index == 0) return base;
-    const std::string offset = out_.index(place.index);
+    if (access.index == 0) return base;
+    const std::string offset = out_.index(access.index);
     return offset.find(' ') == std::string::npos ? str(base, " + ", offset)
                                                  : str(base, " + (", offset, ")");
   }
 
-  std::string element(const Place& place) {
-    const std::string name = variable(*place.tensor);
-    return kernel_.allocations.at(place.tensor).scalar
+  std::string element(const TensorIndex& access) {
+    const std::string name = variable(*access.tensor);
+    return kernel_.allocations.at(access.tensor).scalar
                ? name
-               : str(name, "[", out_.index(place.index), "]");
+               : str(name, "[", out_.index(access.index), "]");
   }
 
   std::string argument(const Tensor& tensor) {
@@ -234,14 +234,14 @@ class Printer {
     return passed == tensor.dtype() ? name : str(valueType(tensor.type), "(", name, ")");
   }
 
-  std::string read(const Place& place) {
-    const Tensor& tensor = *place.tensor;
+  std::string read(const TensorIndex& access) {
+    const Tensor& tensor = *access.tensor;
     if (tensor.op.kind == OpKind::Constant) return literal(tensor.op.value, tensor.dtype());
     if (tensor.op.kind == OpKind::Argument) return argument(tensor);
     const std::string value =
-        tensor.memory == Memory::Local ? element(place) : "load(" + address(place) + ")";
-    if (place.condition == 1) return value;
-    return str("(", out_.index(place.condition), " ? ", value, " : ", valueType(tensor.type),
+        tensor.memory == Memory::Local ? element(access) : "load(" + address(access) + ")";
+    if (access.condition == 1) return value;
+    return str("(", out_.index(access.condition), " ? ", value, " : ", valueType(tensor.type),
                "{})");
   }
 
@@ -262,7 +262,7 @@ class Printer {
     const Tensor& tensor = *s.target.tensor;
     std::vector<std::string> operands;
     operands.reserve(s.operands.size());
-    for (const Place& place : s.operands) operands.push_back(read(place));
+    for (const TensorIndex& access : s.operands) operands.push_back(read(access));
     switch (tensor.op.kind) {
       case OpKind::Iota:
         return out_.index(s.formulas[0]);
@@ -296,7 +296,7 @@ class Printer {
   }
 
   void assign(const Statement& s) {
-    const Place& target = s.target;
+    const TensorIndex& target = s.target;
     const Tensor& tensor = *target.tensor;
     const std::string right = needsSeal(tensor) ? str("sealed(", value(s), ")") : value(s);
     std::string text;
@@ -339,21 +339,21 @@ class Printer {
                       : str("storeVector<", s.extent, ">(", address(s.target), ", ", staged, ");"));
   }
 
-  void combine(const Statement& s) {
+  void groupReduce(const Statement& s) {
     const Tensor& first = *s.operands[0].tensor;
     const std::string site = out_.freshName("");
     const auto flag = [](bool value) { return value ? "true" : "false"; };
     reducers_ += str("  AllReduce<", reducerName(first), ", ", storedType(first.type), ", Team<",
                      kernel_.launched(Parallel::ThreadX), ", ", kernel_.launched(Parallel::ThreadY),
-                     ", ", flag(s.team.alongX), ", ", flag(s.team.alongY), ", ",
-                     s.team.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">, ", site,
+                     ", ", flag(s.group.alongX), ", ", flag(s.group.alongY), ", ",
+                     s.group.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">, ", site,
                      "> allReduce", site, ";\n");
-    crossesCluster_ |= s.team.acrossCluster;
+    crossesCluster_ |= s.group.acrossCluster;
     if (s.operands.size() == 1)
       return out_.line(str("allReduce", site, "(", variable(first), ");"));
-    out_.line(str(storedType(first.type), " together", site, "[] = {",
-                  join(s.operands, ", ", [&](const Place& place) { return element(place); }),
-                  "};"));
+    out_.line(str(
+        storedType(first.type), " together", site, "[] = {",
+        join(s.operands, ", ", [&](const TensorIndex& access) { return element(access); }), "};"));
     out_.line(str("allReduce", site, "(together", site, ");"));
     for (int i = 0; i < count(s.operands); ++i)
       out_.line(str(element(s.operands[i]), " = together", site, "[", i, "];"));

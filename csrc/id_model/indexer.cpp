@@ -107,7 +107,7 @@ const Position& Indexer::position(const Tensor& tensor) {
   for (int i = 0; i < count(nest.ids); ++i) {
     const Loop& loop = *nest.loops[i];
     position.ids.emplace_back(nest.ids[i], index(loop));
-    position.inside = both(position.inside, takesPart(loop));
+    position.predicate = both(position.predicate, takesPart(loop));
   }
   const auto advance = [&](const Domain& goal) {
     Domain start;
@@ -128,8 +128,8 @@ const Position& Indexer::position(const Tensor& tensor) {
       position.moves.push_back({step, carried.from, carried.to});
       record(position.ids, step.to(), carried.to);
       if (matters(step)) {
-        position.inside = both(position.inside, carried.inside);
-      } else if (carried.inside != 1 || overlap(step.from(), position.unbounded)) {
+        position.predicate = both(position.predicate, carried.predicate);
+      } else if (carried.predicate != 1 || overlap(step.from(), position.unbounded)) {
         appendAll(position.unbounded, step.to());
       }
     }
@@ -178,10 +178,10 @@ std::optional<Indices> Indexer::inStep(const Tensor& producer, const Indices& lo
     if (producer.extent(i) != 1 && moved(own.logical[i]) != logical[i]) return std::nullopt;
   }
   // An iteration past the end of a split may land on an element, but computes nothing.
-  for (const Expr& clause : clauses(own.inside)) {
+  for (const Expr& clause : clauses(own.predicate)) {
     const auto isIn = [&](const Expr& symbol) { return dependsOn(clause, symbol); };
     if (std::ranges::none_of(reduced, isIn) &&
-        both(reader.inside, moved(clause)) != reader.inside) {
+        both(reader.predicate, moved(clause)) != reader.predicate) {
       return std::nullopt;
     }
   }

@@ -21,8 +21,8 @@ struct Position {
   std::vector<const Loop*> loops;
   Indices logical;
   Indices root;
-  Expr inside = 1;  // the inline predicate: the loops have not run past the tensor
-  Expr first = 1;   // of the iterations that visit this element, this is the first
+  Expr predicate = 1;  // the loops have not run past the tensor
+  Expr first = 1;      // of the iterations that visit this element, this is the first
 
   struct Move {
     Step step;
@@ -31,7 +31,7 @@ struct Position {
   };
   std::vector<Move> moves;                      // how the indices came about
   std::vector<std::pair<const Id*, Expr>> ids;  // the index of each ID on the way
-  Domain unbounded;  // those of them that may be past their end where `inside` holds
+  Domain unbounded;  // those of them that may be past their end where `predicate` holds
 };
 
 class Indexer {
@@ -58,7 +58,7 @@ class Indexer {
     bool forward = true;
     Indices from;
     Indices to;
-    Expr inside;
+    Expr predicate;
   };
   const Carried& carryOnce(const Step& step, const Indices& from);
   // The reader's own loop indices, if the producer computed its element `logical` at those.

@@ -75,16 +75,16 @@ Expr addressOf(const Layout& layout, const Indices& indices) {
   return address;
 }
 
-int vectorWidth(const Expr& address, const Expr& lane, Type type, int baseAlignment) {
-  if (lane.isConstant() || type.tuple != Tuple::None) return 1;
+int vectorWidth(const Expr& address, const Expr& element, Type type, int baseAlignment) {
+  if (element.isConstant() || type.tuple != Tuple::None) return 1;
   const int bytes = byteSize(type);
-  const int64_t lanes = lane.range().high + 1;
-  for (int width = static_cast<int>(alignment(lanes, kVectorBytes / bytes)); width > 1;
+  const int64_t elements = element.range().high + 1;
+  for (int width = static_cast<int>(alignment(elements, kVectorBytes / bytes)); width > 1;
        width /= 2) {
     if (width * bytes > baseAlignment) continue;
     const Expr within = Expr::index("within", width);
     const Expr start =
-        substitute(address, {lane}, {Expr::index("vector", lanes / width) * width + within}) -
+        substitute(address, {element}, {Expr::index("vector", elements / width) * width + within}) -
         within;
     if (!dependsOn(start, within) && alignment(start, width) == width) return width;
   }

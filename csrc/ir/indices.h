@@ -19,9 +19,9 @@ Expr staysInside(const Step& step, const Indices& to);
 Indices indexSymbols(const Shape& shape);
 Expr addressOf(const Layout& layout, const Indices& indices);
 
-// The widest vector, in elements, that is whole and aligned wherever `lane` runs along `address`.
-// `lane` has a constant extent, and `baseAlignment` is that of address 0, in bytes.
-int vectorWidth(const Expr& address, const Expr& lane, Type type, int baseAlignment);
+// The widest vector, in elements, that is whole and aligned wherever `element` runs along
+// `address`. `element` has a constant extent, and `baseAlignment` is that of address 0, in bytes.
+int vectorWidth(const Expr& address, const Expr& element, Type type, int baseAlignment);
 
 struct Element {
   Indices indices;  // logical

@@ -71,7 +71,7 @@ enum class Math : uint8_t {
   ShiftLeft,
   ShiftRight,
   Where,    // (condition, a, b)
-  Uniform,  // (seed, stream, counter, lane, high): the four lanes of a counter share their cost
+  Uniform,  // (seed, stream, counter, word, high): the four words of a counter share their cost
 };
 
 struct MathInfo {

@@ -23,7 +23,7 @@ enum class OpKind : uint8_t {
   Field,       // the field of a tuple at `position`
   CheckIndex,  // the operand; the kernel fails if `condition` holds and it is not in [0, `expr`)
   Reduce,      // over the logical axes of kind Reduction, which consumers see as broadcasts
-  Partials,    // each block's share of a reduction, along a new last axis of extent `expr`
+  Partials,    // each block's partial result, along a new last axis of extent `expr`
   // The rest only move elements.
   Copy,
   Permute,
@@ -95,7 +95,8 @@ class Tensor {
   int inlinePosition = 0;  // how many of its loops it shares with its consumers
   // Its registers stay packed, and are unpacked again for each use, to keep their number down.
   bool staysPacked = false;
-  // A load that asks the L2 cache for what the next turn of its outermost serial loop will read.
+  // A load that asks the L2 cache for what the next iteration of its outermost serial loop will
+  // read.
   bool prefetches = false;
 
   DType dtype() const { return type.dtype; }

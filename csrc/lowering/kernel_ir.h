@@ -12,19 +12,19 @@ namespace fuser {
 
 // One element of a tensor's memory. Where `condition` fails, reading gives 0 and writing does
 // nothing.
-struct Place {
+struct TensorIndex {
   const Tensor* tensor = nullptr;
   Expr index;
   Expr condition = 1;
 };
 
-// The threads that combine their parts of a reduction.
-struct Team {
+// The threads that reduce together.
+struct ThreadGroup {
   bool alongX = false;
   bool alongY = false;
   bool acrossCluster = false;
 
-  bool operator==(const Team&) const = default;
+  bool operator==(const ThreadGroup&) const = default;
 };
 
 struct Statement {
@@ -37,17 +37,17 @@ struct Statement {
     LoadVector,    // `extent` elements from the operand on, to registers or to shared memory
     AssignVector,  // an Assign for each `index` below `extent`, stored or accumulated at once
     Prefetch,      // of the operand
-    Combine,       // each of `operands`, across `team`
+    GroupReduce,   // each of `operands`, across `group`
     KeepPacked,    // `target`
     WaitCopies,
     Barrier,
-    AwaitCluster
+    ClusterWait
   };
   enum class Unroll : uint8_t { Never, Some, Always };
 
   Kind kind = Kind::Assign;
-  Place target;
-  std::vector<Place> operands;
+  TensorIndex target;
+  std::vector<TensorIndex> operands;
   // Pad and Cat: whether each operand has the element. Iota: the value. CheckIndex: the extent, and
   // whether to check.
   std::vector<Expr> formulas;
@@ -55,7 +55,7 @@ struct Statement {
   Expr extent;
   Expr condition = 1;
   Unroll unroll = Unroll::Never;
-  Team team;
+  ThreadGroup group;
   std::vector<Statement> body;
   std::vector<Statement> otherwise;
 };

@@ -4,7 +4,7 @@
 #include <ranges>
 #include <set>
 
-#include "lowering/places.h"
+#include "lowering/access_lowering.h"
 #include "lowering/vectorize.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -34,9 +34,9 @@ bool needsWideIndices(const Fusion& fusion) {
     for (const Id* id : tensor.logical) volume = volume * id->extent;
     require(less(volume, kNarrowIndexLimit));
     // A split by a huge factor reaches further past the end than that limit leaves room for.
-    double turns = 1;
-    for (const Id* id : tensor.loop) turns *= static_cast<double>(id->extent.range().low);
-    wide |= turns > 2 * kNarrowIndexLimit;
+    double iterations = 1;
+    for (const Id* id : tensor.loop) iterations *= static_cast<double>(id->extent.range().low);
+    wide |= iterations > 2 * kNarrowIndexLimit;
     if (tensor.op.kind != OpKind::Iota) continue;
     visit(tensor.op.expr, [&](const Expr& part) {
       require(forAll(both(less(part, kNarrowIndexLimit), less(-kNarrowIndexLimit, part)),
@@ -47,20 +47,20 @@ bool needsWideIndices(const Fusion& fusion) {
 }
 
 bool waitsForOthers(const Statement& statement) {
-  return statement.kind == Kind::Combine || statement.kind == Kind::Barrier;
+  return statement.kind == Kind::GroupReduce || statement.kind == Kind::Barrier;
 }
 
 bool readsShared(const Statement& statement) {
-  return std::ranges::any_of(statement.operands, [](const Place& place) {
-    return place.tensor->memory == Memory::Shared;
+  return std::ranges::any_of(statement.operands, [](const TensorIndex& access) {
+    return access.tensor->memory == Memory::Shared;
   });
 }
 
 // Registers cannot be indexed at run time.
 bool indexesRegisters(const Statement& statement, const Expr& index) {
-  const auto indexes = [&](const Place& place) {
-    return place.tensor != nullptr && place.tensor->memory == Memory::Local &&
-           dependsOn(place.index, index);
+  const auto indexes = [&](const TensorIndex& access) {
+    return access.tensor != nullptr && access.tensor->memory == Memory::Local &&
+           dependsOn(access.index, index);
   };
   return indexes(statement.target) || std::ranges::any_of(statement.operands, indexes);
 }
@@ -81,7 +81,7 @@ class Lowering {
       : kernel_{.fusion = &fusion},
         promotion_(fusion),
         indexer_(promotion_),
-        places_(promotion_, indexer_, kernel_) {}
+        accesses_(promotion_, indexer_, kernel_) {}
 
   KernelIr run(const Device& device) {
     const Fusion& fusion = *kernel_.fusion;
@@ -93,10 +93,11 @@ class Lowering {
     }
     kernel_.body = scope(tensors, {});
     const auto firstAcross = std::ranges::find_if(kernel_.body, [](const Statement& statement) {
-      return anyStatement(statement, [](const Statement& part) { return part.team.acrossCluster; });
+      return anyStatement(statement,
+                          [](const Statement& part) { return part.group.acrossCluster; });
     });
     if (firstAcross != kernel_.body.end())
-      kernel_.body.insert(firstAcross, {.kind = Kind::AwaitCluster});
+      kernel_.body.insert(firstAcross, {.kind = Kind::ClusterWait});
     kernel_.wideIndices = needsWideIndices(fusion);
     return std::move(kernel_);
   }
@@ -211,13 +212,13 @@ class Lowering {
       for (const Tensor* tensor : own) {
         if (!kernel_.allocations.at(tensor).scalar)
           result.push_back({.kind = Kind::Declare, .target = {tensor}});
-        // The last turn's readers must be done before this one overwrites it.
-        if (context.repeats && places_.crossesThreads(*tensor))
+        // The last iteration's readers must be done before this one overwrites it.
+        if (context.repeats && accesses_.crossesThreads(*tensor))
           result.push_back({.kind = Kind::Barrier});
         if (tensor->memory == Memory::Shared) unfinished.push_back(tensor);
       }
       std::ranges::move(bodies[i], std::back_inserter(result));
-      combine(own, result);
+      groupReduce(own, result);
     }
     return result;
   }
@@ -233,7 +234,9 @@ class Lowering {
     for (const Tensor* operand : reads) {
       if (contains(unfinished, operand)) {
         result.push_back({.kind = Kind::WaitCopies});
-        const auto crosses = [&](const Tensor* tensor) { return places_.crossesThreads(*tensor); };
+        const auto crosses = [&](const Tensor* tensor) {
+          return accesses_.crossesThreads(*tensor);
+        };
         if (std::ranges::any_of(unfinished, crosses)) result.push_back({.kind = Kind::Barrier});
         unfinished.clear();
       }
@@ -247,23 +250,24 @@ class Lowering {
   }
 
   // Single values of one kind cross the threads together, behind one barrier.
-  void combine(const Tensors& tensors, Statements& result) const {
+  void groupReduce(const Tensors& tensors, Statements& result) const {
     const auto first = static_cast<std::ptrdiff_t>(result.size());
     const auto single = [&](const Tensor* tensor) {
       return kernel_.allocations.at(tensor).elements == 1;
     };
     for (const Tensor* tensor : tensors) {
-      const Team team = tensor->op.kind == OpKind::Reduce ? places_.teamOf(*tensor) : Team{};
-      if (team == Team{}) continue;
+      const ThreadGroup group =
+          tensor->op.kind == OpKind::Reduce ? accesses_.groupOf(*tensor) : ThreadGroup{};
+      if (group == ThreadGroup{}) continue;
       auto statement =
           std::find_if(result.begin() + first, result.end(), [&](const Statement& other) {
             const Tensor* partner = other.operands[0].tensor;
-            return other.team == team && partner->op.reducer == tensor->op.reducer &&
+            return other.group == group && partner->op.reducer == tensor->op.reducer &&
                    partner->type == tensor->type && single(partner) && single(tensor) &&
                    other.operands.size() < 4;
           });
       if (statement == result.end())
-        statement = result.insert(statement, {.kind = Kind::Combine, .team = team});
+        statement = result.insert(statement, {.kind = Kind::GroupReduce, .group = group});
       statement->operands.push_back({tensor});
     }
   }
@@ -271,7 +275,7 @@ class Lowering {
   Statements body(const Child& child, const Context& context) {
     if (child.loop == nullptr) {
       const Tensor& tensor = *child.tensors[0];
-      return places_.assign(tensor, context.unswitched ? 1 : indexer_.position(tensor).inside);
+      return accesses_.assign(tensor, context.unswitched ? 1 : indexer_.position(tensor).predicate);
     }
     const Loop& loop = *child.loop;
     const bool real = !loop.isTrivial() && !isHardware(loop.parallel);
@@ -289,7 +293,8 @@ class Lowering {
              .otherwise = std::move(statements)}};
   }
 
-  // A remainder is not monotonic, so this bounds each predicate rather than trying the last turn.
+  // A remainder is not monotonic, so this bounds each predicate rather than trying the last
+  // iteration.
   Expr unswitchPredicate(const Child& child, int depth) {
     Expr whole = 1;
     for (const Tensor* tensor : child.tensors) {
@@ -297,7 +302,7 @@ class Lowering {
       for (const Loop* loop : promotion_.nest(*tensor).loops | std::views::drop(depth)) {
         if (!isHardware(loop->parallel)) indices.push_back(indexer_.index(*loop));
       }
-      whole = both(whole, forAll(indexer_.position(*tensor).inside, indices));
+      whole = both(whole, forAll(indexer_.position(*tensor).predicate, indices));
     }
     return whole;
   }
@@ -329,13 +334,14 @@ class Lowering {
     return vectorized;
   }
 
-  void addPrefetch(const Tensor& load, const Statement& lanes, Statements& statements) {
+  void addPrefetch(const Tensor& load, const Statement& vectorLoop, Statements& statements) {
     for (const Loop* loop : promotion_.nest(load).loops) {
       if (loop->isTrivial() || loop->parallel != Parallel::Serial) continue;
-      const Expr turn = indexer_.index(*loop);
-      Place next =
-          substitute(substitute(lanes.body[0], lanes.index, 0), turn, turn + 1).operands[0];
-      next.condition = both(next.condition, less(turn + 1, loop->promotion->extent));
+      const Expr iteration = indexer_.index(*loop);
+      TensorIndex next =
+          substitute(substitute(vectorLoop.body[0], vectorLoop.index, 0), iteration, iteration + 1)
+              .operands[0];
+      next.condition = both(next.condition, less(iteration + 1, loop->promotion->extent));
       statements.push_back({.kind = Kind::Prefetch, .operands = {next}});
       return;
     }
@@ -344,7 +350,7 @@ class Lowering {
   KernelIr kernel_;
   LoopPromotion promotion_;
   Indexer indexer_;
-  Places places_;
+  AccessLowering accesses_;
 };
 
 }  // namespace

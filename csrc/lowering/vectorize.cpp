@@ -9,37 +9,37 @@ namespace {
 
 using Kind = Statement::Kind;
 
-int widthOf(const Place& place, const Expr& lane, const KernelIr& kernel) {
-  const Tensor& tensor = *place.tensor;
+int widthOf(const TensorIndex& access, const Expr& element, const KernelIr& kernel) {
+  const Tensor& tensor = *access.tensor;
   const int alignment = tensor.memory == Memory::Global
                             ? kernel.fusion->buffers[tensor.layout.buffer].alignment
                             : kVectorBytes;
-  return vectorWidth(place.index, lane, tensor.type, alignment);
+  return vectorWidth(access.index, element, tensor.type, alignment);
 }
 
-// The width, and the places whose predicates then hold for a whole vector.
+// The width, and the accesses whose predicates then hold for a whole vector.
 struct Widening {
   int width = 1;
   bool source = false;
   bool target = false;
 };
 
-Widening widen(const Statement& assignment, const Expr& lane, const KernelIr& kernel) {
-  const Place& target = assignment.target;
+Widening widen(const Statement& assignment, const Expr& element, const KernelIr& kernel) {
+  const TensorIndex& target = assignment.target;
   const Tensor& tensor = *target.tensor;
   if (tensor.op.kind == OpKind::Reduce) {
     const bool takesVectors =
         (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
-        tensor.operands[0]->type.tuple == Tuple::None && !dependsOn(target.index, lane);
-    return {takesVectors ? static_cast<int>(lane.range().high + 1) : 1, false, true};
+        tensor.operands[0]->type.tuple == Tuple::None && !dependsOn(target.index, element);
+    return {takesVectors ? static_cast<int>(element.range().high + 1) : 1, false, true};
   }
-  const int targetWidth = widthOf(target, lane, kernel);
+  const int targetWidth = widthOf(target, element, kernel);
   if (!isCopy(tensor.op.kind) || assignment.operands[0].tensor->memory == Memory::Local ||
       assignment.operands[0].tensor->type != tensor.type) {
     return {tensor.memory == Memory::Local ? 1 : targetWidth, false, true};
   }
-  const Place& source = assignment.operands[0];
-  const int width = std::min(targetWidth, widthOf(source, lane, kernel));
+  const TensorIndex& source = assignment.operands[0];
+  const int width = std::min(targetWidth, widthOf(source, element, kernel));
   if (tensor.memory == Memory::Local) return {target.condition == 1 ? width : 1, true, false};
   // An asynchronous copy moves whole words, and cannot fill what a mask leaves out.
   const bool copies = tensor.memory == Memory::Shared && source.tensor->memory == Memory::Global &&
@@ -49,7 +49,7 @@ Widening widen(const Statement& assignment, const Expr& lane, const KernelIr& ke
 
 // Nobody looks at the elements of a load that are outside its tensor, so it need not leave them
 // out. It is enough that some element is wanted, and that the vector lies within the buffer.
-Expr worthLoadingWhole(const Expr& condition, const Expr& within, const Place& start,
+Expr worthLoadingWhole(const Expr& condition, const Expr& within, const TensorIndex& start,
                        const KernelIr& kernel) {
   const Expr last = within.range().high;
   Expr whole =
@@ -84,29 +84,30 @@ Statement substitute(Statement statement, const Expr& symbol, const Expr& value)
   const auto replace = [&](Expr& expr) { expr = substitute(expr, {symbol}, {value}); };
   replace(statement.target.index);
   replace(statement.target.condition);
-  for (Place& place : statement.operands) {
-    replace(place.index);
-    replace(place.condition);
+  for (TensorIndex& access : statement.operands) {
+    replace(access.index);
+    replace(access.condition);
   }
   std::ranges::for_each(statement.formulas, replace);
   return statement;
 }
 
 std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
-  const Expr lane = loop.index;
+  const Expr element = loop.index;
   // An index that is gathered for each element leaves nothing to widen.
   std::vector<Statement> result(loop.body.begin(), loop.body.end() - 1);
   for (const Statement& bind : result) {
-    if (dependsOn(bind.operands[0].index, lane) || dependsOn(bind.operands[0].condition, lane))
+    if (dependsOn(bind.operands[0].index, element) ||
+        dependsOn(bind.operands[0].condition, element))
       return {loop};
   }
-  const Widening widening = widen(loop.body.back(), lane, kernel);
+  const Widening widening = widen(loop.body.back(), element, kernel);
   const int width = widening.width;
   if (width == 1) return {loop};
 
-  const Expr vector = Expr::index(lane.name() + "vector", loop.extent / width);
-  const Expr within = Expr::index(lane.name() + "within", width);
-  const Statement scalar = substitute(loop.body.back(), lane, vector * width + within);
+  const Expr vector = Expr::index(element.name() + "vector", loop.extent / width);
+  const Expr within = Expr::index(element.name() + "within", width);
+  const Statement scalar = substitute(loop.body.back(), element, vector * width + within);
   Statement wide = scalar;
   wide.kind = widening.source ? Kind::LoadVector : Kind::AssignVector;
   wide.index = within;
@@ -134,8 +135,8 @@ std::vector<Statement> vectorize(Statement loop, KernelIr& kernel) {
   } else {
     choice.condition = condition;
   }
-  // In a tile's last turn most threads have nothing to move, and should not try each element.
-  // Elsewhere few are idle, and the further test costs up to eight registers.
+  // In the last iteration over a tile most threads are out of bounds, so test the whole vector
+  // first. Elsewhere few are idle, and the further test costs up to eight registers.
   if (!choice.otherwise.empty() && touchesTile(scalar)) {
     choice = {.kind = Kind::If, .condition = clausesWithout(condition, within), .body = {choice}};
     if (choice.condition == 1) choice = Statement(choice.body[0]);

@@ -65,8 +65,8 @@ void unrollWindows(Fusion& fusion) {
         run != size && isWithin(size, kLargestWindow) && isWithin(run, kLongestRun);
     const bool isShort = isWithin(size, kLongestRun) && isWithin(span, kLargestWindow);
     // Each element of a normalization would repeat the work.
-    const bool spreadsBack = axesAfter[tensor->number] >= realAxes(*tensor->operands[0]);
-    if (!isWindow && (!isShort || (spreadsBack && size != 2))) continue;
+    const bool isBroadcastBack = axesAfter[tensor->number] >= realAxes(*tensor->operands[0]);
+    if (!isWindow && (!isShort || (isBroadcastBack && size != 2))) continue;
     fusion.statement = tensor->statement;
     replacements[tensor] = unroll(*tensor);
   }

@@ -24,8 +24,9 @@ struct NodeFacts {
   std::vector<int> reads;         // values
   bool isView = false;
   bool isBarrier = false;
-  // Nothing moves between stretches. A barrier starts one, and so does a change of device.
-  int stretch = 0;
+  // Which span between side effects it is in. Nothing moves from one to another. A change of
+  // device starts one too.
+  int span = 0;
 
   bool isInRegion() const { return use == NodeUse::Fused || use == NodeUse::Write; }
 };
@@ -39,7 +40,8 @@ struct GraphFacts {
 
 GraphFacts classifyNodes(const OpGraph& graph);
 
-// The gap of each node. A node left to PyTorch runs right after the region of its gap.
+// The slot of each node, in the order in which slots run. A node left to PyTorch runs right after
+// the region of its slot.
 std::vector<int> placeNodes(const GraphFacts& facts);
 
 }  // namespace fuser

@@ -53,7 +53,7 @@ class Classifier {
     facts.isView = node.aliases || (facts.op && facts.op->mayReturnView() && !node.copies);
     facts.reason = refusal(node, facts);
     if (facts.reason.empty()) facts.use = isWrite(node) ? NodeUse::Write : NodeUse::Fused;
-    // One that waits for a region needs a gap of its own, so that a later region can read it.
+    // One that waits for a region needs a slot of its own, so that a later region can read it.
     const auto isAvailable = [&](int value) {
       const int producer = facts_.producers[value];
       return producer < 0 || !facts_.nodes[producer].reason.empty();
@@ -64,10 +64,10 @@ class Classifier {
     facts.isBarrier = node.barrier || (isWrite(node) && facts.use == NodeUse::Outside);
 
     const bool hasDevice = facts.isInRegion() && !facts.isView && !node.device.empty();
-    if (hasDevice && !device_.empty() && node.device != device_) ++stretch_;
+    if (hasDevice && !device_.empty() && node.device != device_) ++span_;
     if (hasDevice) device_ = node.device;
-    facts.stretch = stretch_;
-    if (facts.isBarrier) ++stretch_;
+    facts.span = span_;
+    if (facts.isBarrier) ++span_;
 
     for (int result : node.results) {
       if (result == kUnused) continue;
@@ -181,7 +181,7 @@ class Classifier {
       for (int value : facts.reads) {
         const int producer = facts_.producers[value];
         live[value] = true;
-        if (runsOutside || (producer >= 0 && facts_.nodes[producer].stretch != facts.stretch)) {
+        if (runsOutside || (producer >= 0 && facts_.nodes[producer].span != facts.span)) {
           escapes[value] = true;
         }
       }
@@ -191,7 +191,7 @@ class Classifier {
   const OpGraph& graph_;
   GraphFacts facts_;
   std::string device_;  // of the last fused node
-  int stretch_ = 0;
+  int span_ = 0;
 };
 
 }  // namespace

@@ -1,12 +1,12 @@
-// Gives each fused node a gap between the nodes that are left to PyTorch.
+// Gives each fused node a slot: the place between two nodes that are left to PyTorch.
 //
-// Nodes first rise as far as their operands allow. Those that meet in a gap and share a tensor form
-// a cluster. A cluster then sinks to its first reader, if that is fused too:
+// Nodes are first hoisted as far as their operands allow. Those that meet in a slot and share a
+// tensor form a group. A group then sinks to its first reader, if that is fused too:
 //
 //   gate = mm(..)               g = mm(..)
 //   s = silu(gate)   sinks      dup = g * s
 //   up = mm(..)                 mm(dup, ..)
-//   y = s * up                  dgate = f(g, up, gate)    rises, as it shares g with dup
+//   y = s * up                  dgate = f(g, up, gate)    is hoisted, as it shares g with dup
 #include <algorithm>
 #include <climits>
 #include <map>
@@ -18,7 +18,7 @@
 namespace fuser {
 namespace {
 
-// How many gaps a node may move either way. It bounds how much longer any tensor lives.
+// How many slots a node may move either way. It bounds how much longer any tensor lives.
 constexpr int kReach = 6;
 
 class Placer {
@@ -27,40 +27,40 @@ class Placer {
       : facts_(facts), nodes_(facts.nodes.size()), memory_(facts.bases.size()) {}
 
   std::vector<int> run() {
-    for (int node = 0; node < count(nodes_); ++node) rise(node);
-    formClusters();
-    sinkClusters();
-    std::vector<int> gaps;
+    for (int node = 0; node < count(nodes_); ++node) hoist(node);
+    formGroups();
+    sinkGroups();
+    std::vector<int> slots;
     for (int node = 0; node < count(nodes_); ++node) {
       // A free node that is kept outside follows whatever it reads.
       if (use(node) == NodeUse::Free) {
         for (int source : nodes_[node].sources) {
-          nodes_[node].gap = std::max(nodes_[node].gap, readyAt(source));
+          nodes_[node].slot = std::max(nodes_[node].slot, readyAt(source));
         }
       }
-      gaps.push_back(nodes_[node].gap);
+      slots.push_back(nodes_[node].slot);
     }
-    return gaps;
+    return slots;
   }
 
  private:
   struct Placement {
-    int home = 0;  // the gap that it stood in
-    int gap = 0;
-    int cluster = 0;           // a node of the same cluster, or itself for the one that names it
-    bool held = false;         // by an operand, so that it rose no further
+    int original = 0;  // the slot that it stood in
+    int slot = 0;
+    int group = 0;             // a node of the same group, or itself for the one that names it
+    bool pinned = false;       // by an operand, so that it was hoisted no further
     std::vector<int> sources;  // the nodes that must not run after it, free ones looked through
     std::vector<int> tensors;  // the memory that it reads, likewise
   };
   struct Memory {
     std::vector<int> readers;  // since the last write
-    int writtenAt = -1;        // the home of the last write
+    int writtenAt = -1;        // the original slot of the last write
   };
 
   NodeUse use(int node) const { return facts_.nodes[node].use; }
   bool isInRegion(int node) const { return facts_.nodes[node].isInRegion(); }
-  // The first gap whose region can read the node's results.
-  int readyAt(int node) const { return nodes_[node].gap + (isInRegion(node) ? 0 : 1); }
+  // The first slot whose region can read the node's results.
+  int readyAt(int node) const { return nodes_[node].slot + (isInRegion(node) ? 0 : 1); }
 
   void collectSources(int node) {
     Placement& placement = nodes_[node];
@@ -80,27 +80,27 @@ class Placer {
     }
   }
 
-  void rise(int node) {
+  void hoist(int node) {
     const NodeFacts& facts = facts_.nodes[node];
     Placement& placement = nodes_[node];
-    placement.cluster = node;
-    if (facts.stretch == count(stretchStarts_)) stretchStarts_.push_back(++now_);
-    if (facts.stretch > count(stretchStarts_)) stretchStarts_.resize(facts.stretch + 1, ++now_);
+    placement.group = node;
+    if (facts.span == count(spanStarts_)) spanStarts_.push_back(++now_);
+    if (facts.span > count(spanStarts_)) spanStarts_.resize(facts.span + 1, ++now_);
     if (facts.use == NodeUse::Dead) return;
     collectSources(node);
-    placement.home = placement.gap = now_;
+    placement.original = placement.slot = now_;
     if (facts.use == NodeUse::Free) {
-      placement.gap = stretchStarts_.back();
+      placement.slot = spanStarts_.back();
       return;
     }
 
     // Reads in a region see what memory held before it, so a read after a write needs a later one.
-    int earliest = stretchStarts_.back();
+    int earliest = spanStarts_.back();
     for (int tensor : placement.tensors) {
       earliest = std::max(earliest, memory_[tensor].writtenAt + 1);
       memory_[tensor].readers.push_back(node);
     }
-    placement.home = placement.gap = now_ = std::max(now_, earliest);
+    placement.original = placement.slot = now_ = std::max(now_, earliest);
     if (facts.use == NodeUse::Outside) {
       ++now_;
       return;
@@ -112,81 +112,80 @@ class Placer {
       written = {.writtenAt = now_};
     }
     for (int source : placement.sources) earliest = std::max(earliest, readyAt(source));
-    // A write frees a tensor and makes none, so it may rise any distance.
-    placement.held = facts.use == NodeUse::Write || earliest >= now_ - kReach;
-    placement.gap = placement.held ? earliest : now_ - kReach;
+    // A write frees a tensor and makes none, so it may be hoisted any distance.
+    placement.pinned = facts.use == NodeUse::Write || earliest >= now_ - kReach;
+    placement.slot = placement.pinned ? earliest : now_ - kReach;
   }
 
-  int clusterOf(int node) {
-    while (nodes_[node].cluster != node)
-      node = nodes_[node].cluster = nodes_[nodes_[node].cluster].cluster;
+  int groupOf(int node) {
+    while (nodes_[node].group != node) node = nodes_[node].group = nodes_[nodes_[node].group].group;
     return node;
   }
 
-  void formClusters() {
-    std::map<std::pair<int, int>, int> firstReaders;  // by tensor and gap
+  void formGroups() {
+    std::map<std::pair<int, int>, int> firstReaders;  // by tensor and slot
     for (int node = 0; node < count(nodes_); ++node) {
       if (!isInRegion(node)) continue;
       const auto meet = [&](int other) {
-        if (!isInRegion(other) || nodes_[other].gap != nodes_[node].gap) return;
-        const int cluster = clusterOf(node);
-        nodes_[cluster].cluster = clusterOf(other);
+        if (!isInRegion(other) || nodes_[other].slot != nodes_[node].slot) return;
+        const int group = groupOf(node);
+        nodes_[group].group = groupOf(other);
       };
       for (int source : nodes_[node].sources) meet(source);
       for (int tensor : nodes_[node].tensors) {
-        meet(firstReaders.try_emplace({tensor, nodes_[node].gap}, node).first->second);
+        meet(firstReaders.try_emplace({tensor, nodes_[node].slot}, node).first->second);
       }
     }
   }
 
-  struct Cluster {
+  struct Group {
     std::vector<int> members;
-    int firstFusedReader = INT_MAX;  // gaps
+    int firstFusedReader = INT_MAX;  // slots
     int latest = INT_MAX;
   };
 
-  int finalGap(const Cluster& cluster) const {
-    const Placement& first = nodes_[cluster.members[0]];
-    const size_t nextStretch = facts_.nodes[cluster.members[0]].stretch + 1;
-    int latest = std::min(cluster.latest, first.home + kReach);
-    if (nextStretch < stretchStarts_.size()) {
-      latest = std::min(latest, stretchStarts_[nextStretch] - 1);
+  int finalSlot(const Group& group) const {
+    const Placement& first = nodes_[group.members[0]];
+    const size_t nextSpan = facts_.nodes[group.members[0]].span + 1;
+    int latest = std::min(group.latest, first.original + kReach);
+    if (nextSpan < spanStarts_.size()) {
+      latest = std::min(latest, spanStarts_[nextSpan] - 1);
     }
-    bool held = false;
-    for (int node : cluster.members) {
-      if (use(node) == NodeUse::Write) latest = std::min(latest, nodes_[node].home);
-      held = held || nodes_[node].held;
+    bool pinned = false;
+    for (int node : group.members) {
+      if (use(node) == NodeUse::Write) latest = std::min(latest, nodes_[node].original);
+      pinned = pinned || nodes_[node].pinned;
     }
-    if (cluster.firstFusedReader <= latest) return cluster.firstFusedReader;
+    if (group.firstFusedReader <= latest) return group.firstFusedReader;
     // One call fewer: the rotations of q and k wait for each other, as attention waits for both.
-    const auto later = occupied_.upper_bound(first.gap);
-    if (cluster.latest == latest && later != occupied_.end() && *later <= latest) return *later;
-    // A cluster that only reads old tensors gains nothing by running early.
-    return held ? first.gap : std::min(first.home, latest);
+    const auto later = occupied_.upper_bound(first.slot);
+    if (group.latest == latest && later != occupied_.end() && *later <= latest) return *later;
+    // A group that only reads old tensors gains nothing by running early.
+    return pinned ? first.slot : std::min(first.original, latest);
   }
 
-  void sinkClusters() {
-    std::vector<Cluster> clusters(nodes_.size());
+  void sinkGroups() {
+    std::vector<Group> groups(nodes_.size());
     std::vector<int> order;
     for (int node = 0; node < count(nodes_); ++node) {
-      if (isInRegion(node)) clusters[clusterOf(node)].members.push_back(node);
-      if (isInRegion(node) && clusterOf(node) == node) order.push_back(node);
+      if (isInRegion(node)) groups[groupOf(node)].members.push_back(node);
+      if (isInRegion(node) && groupOf(node) == node) order.push_back(node);
       if (use(node) != NodeUse::Outside) continue;
       for (int source : nodes_[node].sources) {
-        int& latest = clusters[clusterOf(source)].latest;
-        latest = std::min(latest, nodes_[node].gap);
+        int& latest = groups[groupOf(source)].latest;
+        latest = std::min(latest, nodes_[node].slot);
       }
     }
-    // A cluster's readers are in later gaps, so they have settled when its turn comes.
-    std::ranges::stable_sort(order, std::greater(), [&](int node) { return nodes_[node].gap; });
+    // A group's readers are in later slots, so they have settled by the time that it is placed.
+    std::ranges::stable_sort(order, std::greater(), [&](int node) { return nodes_[node].slot; });
     for (int name : order) {
-      const int gap = finalGap(clusters[name]);
-      occupied_.insert(gap);
-      for (int node : clusters[name].members) {
-        nodes_[node].gap = gap;
+      const int slot = finalSlot(groups[name]);
+      occupied_.insert(slot);
+      for (int node : groups[name].members) {
+        nodes_[node].slot = slot;
         for (int source : nodes_[node].sources) {
-          int& first = clusters[clusterOf(source)].firstFusedReader;
-          first = std::min(first, gap);
+          int& first = groups[groupOf(source)].firstFusedReader;
+          first = std::min(first, slot);
         }
       }
     }
@@ -195,8 +194,8 @@ class Placer {
   const GraphFacts& facts_;
   std::vector<Placement> nodes_;
   std::vector<Memory> memory_;  // by base value
-  std::vector<int> stretchStarts_;
-  std::set<int> occupied_;  // the gaps that clusters have settled in
+  std::vector<int> spanStarts_;
+  std::set<int> occupied_;  // the slots that groups have settled in
   int now_ = 0;
 };
 

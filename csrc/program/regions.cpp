@@ -1,4 +1,4 @@
-// Turns the nodes of each gap into a program, and lists the steps of the new graph.
+// Turns the nodes of each slot into a program, and lists the steps of the new graph.
 #include "program/regions.h"
 
 #include <algorithm>
@@ -30,25 +30,25 @@ class Partitioner {
   explicit Partitioner(const OpGraph& graph)
       : graph_(graph),
         facts_(classifyNodes(graph)),
-        gaps_(placeNodes(facts_)),
+        slots_(placeNodes(facts_)),
         needed_(graph.values.size()),
         kept_(graph.nodes.size()) {}
 
   Partition run() {
-    std::map<int, Draft> drafts;  // by gap
+    std::map<int, Draft> drafts;  // by slot
     for (int node = 0; node < count(graph_.nodes); ++node) {
-      if (facts_.nodes[node].isInRegion()) drafts[gaps_[node]].nodes.insert(node);
+      if (facts_.nodes[node].isInRegion()) drafts[slots_[node]].nodes.insert(node);
     }
-    for (auto& [gap, draft] : drafts) complete(gap, draft);
+    for (auto& [slot, draft] : drafts) complete(slot, draft);
     findKeptNodes();
 
-    std::map<int, std::vector<int>> keptByGap;
+    std::map<int, std::vector<int>> keptBySlot;
     for (int node = 0; node < count(graph_.nodes); ++node) {
-      if (kept_[node]) keptByGap[gaps_[node]].push_back(node);
+      if (kept_[node]) keptBySlot[slots_[node]].push_back(node);
     }
-    for (const auto& entry : drafts) keptByGap.try_emplace(entry.first);
-    for (const auto& [gap, nodes] : keptByGap) {
-      const auto draft = drafts.find(gap);
+    for (const auto& entry : drafts) keptBySlot.try_emplace(entry.first);
+    for (const auto& [slot, nodes] : keptBySlot) {
+      const auto draft = drafts.find(slot);
       addSteps(nodes, draft == drafts.end() ? nullptr : &draft->second);
     }
     return std::move(partition_);
@@ -60,24 +60,23 @@ class Partitioner {
     std::vector<int> inputs;  // in order of first use
   };
 
-  // Whether the region of `gap` has its own copy of a free node. A size of a tensor from elsewhere
+  // Whether the region of `slot` has its own copy of a free node. A size of a tensor from elsewhere
   // is read outside, or the tensor would stay alive just to be measured.
-  bool isCopied(int node, int gap, int stretch) const {
+  bool isCopied(int node, int slot, int span) const {
     const NodeFacts& facts = facts_.nodes[node];
-    if (facts.use != NodeUse::Free || !facts.reason.empty() || facts.stretch != stretch)
-      return false;
+    if (facts.use != NodeUse::Free || !facts.reason.empty() || facts.span != span) return false;
     if (facts.op->role != OpRole::Scalar || facts.reads.empty()) return true;
     if (!facts_.isTensor[facts.reads[0]]) return true;
     const int producer = facts_.producers[facts.reads[0]];
     if (producer < 0) return false;
     const NodeFacts& source = facts_.nodes[producer];
     if (source.use == NodeUse::Free) return source.reason.empty();
-    return source.isInRegion() && gaps_[producer] == gap;
+    return source.isInRegion() && slots_[producer] == slot;
   }
 
   // Adds the free nodes that the region reads, and finds its inputs.
-  void complete(int gap, Draft& draft) {
-    const int stretch = facts_.nodes[*draft.nodes.begin()].stretch;
+  void complete(int slot, Draft& draft) {
+    const int span = facts_.nodes[*draft.nodes.begin()].span;
     std::vector<int> pending(draft.nodes.begin(), draft.nodes.end());
     while (!pending.empty()) {
       const int node = pending.back();
@@ -85,7 +84,7 @@ class Partitioner {
       for (int value : facts_.nodes[node].reads) {
         const int producer = facts_.producers[value];
         if (producer < 0 || draft.nodes.contains(producer)) continue;
-        if (isCopied(producer, gap, stretch)) {
+        if (isCopied(producer, slot, span)) {
           draft.nodes.insert(producer);
           pending.push_back(producer);
         }
@@ -114,14 +113,14 @@ class Partitioner {
     }
   }
 
-  // The steps of one gap: the free nodes that its region reads, the region, and then the rest.
+  // The steps of one slot: the free nodes that its region reads, the region, and then the rest.
   void addSteps(const std::vector<int>& nodes, const Draft* draft) {
     std::set<int> after;
     for (int node : nodes) {
       const auto comesLater = [&](int value) {
         const int producer = facts_.producers[value];
         return producer >= 0 && (after.contains(producer) || (facts_.nodes[producer].isInRegion() &&
-                                                              gaps_[producer] == gaps_[node]));
+                                                              slots_[producer] == slots_[node]));
       };
       const NodeFacts& facts = facts_.nodes[node];
       if (facts.use == NodeUse::Outside || std::ranges::any_of(facts.reads, comesLater)) {
@@ -218,7 +217,7 @@ class Partitioner {
 
   const OpGraph& graph_;
   const GraphFacts facts_;
-  const std::vector<int> gaps_;
+  const std::vector<int> slots_;
   std::vector<bool> needed_;  // by value: some step of the new graph reads it
   std::vector<bool> kept_;    // by node: it is a step of the new graph
   Partition partition_;

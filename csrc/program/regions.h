@@ -1,9 +1,9 @@
 // The region finder: which ops of a front end's graph become which programs.
 //
-// The ops left to PyTorch keep their order, and cut time into gaps. Each fusible op is given a gap,
-// a few at most from where it stood, and the ops of one gap are one region, which is therefore
-// convex. Views, scalar arithmetic, factories and widening casts cost nothing in a kernel, so each
-// region has its own copy of those it reads.
+// Unfused ops keep their order. The fusible ops between two of them form one region, which is
+// therefore convex. A fusible op may first move past a few unfused ones, to join its neighbours.
+// Views, scalar arithmetic, factories and widening casts cost nothing in a kernel, so each region
+// has its own copy of those it reads.
 #pragma once
 
 #include <optional>

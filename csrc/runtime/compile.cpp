@@ -1,10 +1,10 @@
 // The order of everything: passes, segmenter, schedulers, lowering, the printer, NVRTC.
 #include "codegen/printer.h"
+#include "flat/overwriting.h"
 #include "id_model/validator.h"
 #include "lowering/lower.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
-#include "segmenter/overwriting.h"
 #include "segmenter/segmenter.h"
 #include "support/containers.h"
 #include "support/error.h"

@@ -20,7 +20,7 @@ constexpr size_t kMostPlans = 128;
 constexpr size_t kMostSignatures = 256;
 
 // A plan, or the reason that there is none, and the calls that it holds for.
-struct Outcome {
+struct CacheEntry {
   std::shared_ptr<Plan> plan = std::make_shared<Plan>();
   std::optional<Binding> binding;
   std::exception_ptr failure;
@@ -58,8 +58,8 @@ std::pair<uintptr_t, uintptr_t> bytesOf(const TensorArgument& tensor) {
 
 // Kernels take their inputs to be distinct memory. In order of address, a tensor overlaps an
 // earlier one if it starts before the farthest that they reach.
-void requireNoOverlap(const Call& call, const Outcome& outcome) {
-  if (outcome.written.empty()) return;
+void requireNoOverlap(const Call& call, const CacheEntry& entry) {
+  if (entry.written.empty()) return;
   struct Interval {
     uintptr_t first = 0;
     uintptr_t last = 0;
@@ -72,8 +72,8 @@ void requireNoOverlap(const Call& call, const Outcome& outcome) {
     const auto [first, last] = bytesOf(call.tensors[i]);
     intervals.push_back({first, last, i});
   }
-  for (const int buffer : outcome.written) {
-    intervals[outcome.plan->buffers[buffer].position].isWritten = true;
+  for (const int buffer : entry.written) {
+    intervals[entry.plan->buffers[buffer].position].isWritten = true;
   }
   std::ranges::sort(intervals, {}, &Interval::first);
 
@@ -94,7 +94,7 @@ void requireNoOverlap(const Call& call, const Outcome& outcome) {
 
 struct Executable::State {
   struct Known {
-    std::shared_ptr<const Outcome> outcome;
+    std::shared_ptr<const CacheEntry> entry;
     std::shared_ptr<const BoundPlan> bound;
   };
   struct History {
@@ -105,8 +105,8 @@ struct Executable::State {
   std::shared_ptr<const Program> program;
   std::mutex mutex;
   std::map<Signature, Known> known;
-  std::deque<std::shared_ptr<const Outcome>> outcomes;  // the newest first
-  std::map<std::vector<int64_t>, History> histories;    // by the dtypes and ranks
+  std::deque<std::shared_ptr<const CacheEntry>> entries;  // the newest first
+  std::map<std::vector<int64_t>, History> histories;      // by the dtypes and ranks
 
   History& historyOf(const Call& call, const Signature& signature) {
     std::vector<int64_t> kinds;
@@ -129,35 +129,35 @@ struct Executable::State {
     return history.dynamic;
   }
 
-  std::shared_ptr<const Outcome> make(const Call& call, const Signature& signature,
-                                      const std::vector<bool>& dynamic) const {
-    auto outcome = std::make_shared<Outcome>(Outcome{.dynamic = dynamic});
-    Plan& plan = *outcome->plan;
+  std::shared_ptr<const CacheEntry> make(const Call& call, const Signature& signature,
+                                         const std::vector<bool>& dynamic) const {
+    auto entry = std::make_shared<CacheEntry>(CacheEntry{.dynamic = dynamic});
+    Plan& plan = *entry->plan;
     Fusion fusion(plan.sizes);
-    const Binding& binding = outcome->binding.emplace(call, signature, dynamic, fusion);
+    const Binding& binding = entry->binding.emplace(call, signature, dynamic, fusion);
     plan.arguments = binding.arguments;
     try {
       translate(*program, fusion, binding.tensors, binding.scalars);
       for (const Store& store : fusion.stores) {
         if (fusion.buffers[store.layout.buffer].role == Buffer::Role::Input)
-          appendUnique(outcome->written, store.layout.buffer);
+          appendUnique(entry->written, store.layout.buffer);
       }
       compile(fusion, *program, *call.target, plan);
     } catch (const std::logic_error& error) {
       // Nobody but us has written a schedule here, so one that is not valid is our fault too.
-      outcome->failure = std::make_exception_ptr(InternalError(error.what()));
+      entry->failure = std::make_exception_ptr(InternalError(error.what()));
     } catch (const std::runtime_error&) {
-      outcome->failure = std::current_exception();
+      entry->failure = std::current_exception();
     }
-    return outcome;
+    return entry;
   }
 
   // Of those that hold, the one with the fewest symbols. If `dynamic` is given, it must have those.
-  std::shared_ptr<const Outcome> best(const Call& call, const Signature& signature,
-                                      const std::vector<bool>* dynamic = nullptr) const {
-    const auto symbols = [](const auto& outcome) { return outcome->plan->sizes.symbols().size(); };
-    std::shared_ptr<const Outcome> found;
-    for (const auto& each : outcomes) {
+  std::shared_ptr<const CacheEntry> best(const Call& call, const Signature& signature,
+                                         const std::vector<bool>* dynamic = nullptr) const {
+    const auto symbols = [](const auto& entry) { return entry->plan->sizes.symbols().size(); };
+    std::shared_ptr<const CacheEntry> found;
+    for (const auto& each : entries) {
       const bool better = !found || symbols(each) < symbols(found);
       if (better && (dynamic == nullptr || each->dynamic == *dynamic) &&
           each->match(call, signature))
@@ -166,39 +166,38 @@ struct Executable::State {
     return found;
   }
 
-  Known remember(const std::shared_ptr<const Outcome>& outcome, const Call& call,
+  Known remember(const std::shared_ptr<const CacheEntry>& entry, const Call& call,
                  const Signature& signature) {
-    if (!contains(outcomes, outcome)) outcomes.push_front(outcome);
-    if (outcomes.size() > kMostPlans) outcomes.pop_back();
-    const std::optional<std::vector<int64_t>> values = outcome->match(call, signature);
+    if (!contains(entries, entry)) entries.push_front(entry);
+    if (entries.size() > kMostPlans) entries.pop_back();
+    const std::optional<std::vector<int64_t>> values = entry->match(call, signature);
     if (!values) throw InternalError("a plan does not hold for the call that it was made for");
     if (known.size() >= kMostSignatures) known.clear();
-    return known[signature] = {outcome,
-                               outcome->failure ? nullptr : bindPlan(outcome->plan, *values)};
+    return known[signature] = {entry, entry->failure ? nullptr : bindPlan(entry->plan, *values)};
   }
 
   Known find(const Call& call, const Signature& signature) {
     const ForkGuard guard;
     const std::scoped_lock lock(mutex);
     const auto found = known.find(signature);
-    if (found != known.end() && found->second.outcome->argumentsMatch(call)) return found->second;
-    std::shared_ptr<const Outcome> outcome = best(call, signature);
-    if (!outcome) outcome = make(call, signature, observedDynamic(call, signature));
-    return remember(outcome, call, signature);
+    if (found != known.end() && found->second.entry->argumentsMatch(call)) return found->second;
+    std::shared_ptr<const CacheEntry> entry = best(call, signature);
+    if (!entry) entry = make(call, signature, observedDynamic(call, signature));
+    return remember(entry, call, signature);
   }
 
-  Known foresee(const Call& call, const Signature& signature) {
+  Known precompile(const Call& call, const Signature& signature) {
     const ForkGuard guard;
     const std::vector<bool> declared = declaredDynamic(*program, call);
     std::unique_lock lock(mutex);
     historyOf(call, signature);
-    std::shared_ptr<const Outcome> outcome = best(call, signature, &declared);
-    if (!outcome) {
-      lock.unlock();  // other threads are foreseeing other sizes
-      outcome = make(call, signature, declared);
+    std::shared_ptr<const CacheEntry> entry = best(call, signature, &declared);
+    if (!entry) {
+      lock.unlock();  // other threads are precompiling other sizes
+      entry = make(call, signature, declared);
       lock.lock();
     }
-    return remember(outcome, call, signature);
+    return remember(entry, call, signature);
   }
 };
 
@@ -211,10 +210,10 @@ Executable::~Executable() = default;
 std::shared_ptr<const BoundPlan> Executable::prepare(const Call& call, Occasion occasion) {
   thread_local Signature signature;
   writeSignature(call, signature);
-  State::Known known =
-      occasion == Occasion::Made ? state_->find(call, signature) : state_->foresee(call, signature);
-  if (known.outcome->failure) std::rethrow_exception(known.outcome->failure);
-  requireNoOverlap(call, *known.outcome);
+  State::Known known = occasion == Occasion::Run ? state_->find(call, signature)
+                                                 : state_->precompile(call, signature);
+  if (known.entry->failure) std::rethrow_exception(known.entry->failure);
+  requireNoOverlap(call, *known.entry);
   return std::move(known.bound);
 }
 

@@ -73,11 +73,10 @@ class Executable {
   // memory. Throws Unsupported for a call that is PyTorch's to run; any other error is a failure of
   // the compiler. Both are remembered, and thrown again at once. Safe to call from several threads.
   //
-  // Sizes that differ from one made call to the next become symbols. A call that a front end
-  // foresees has only the symbols that the program declares: the stages of a network share their
-  // programs, but each keeps its sizes.
-  enum class Occasion : uint8_t { Made, Foreseen };
-  std::shared_ptr<const BoundPlan> prepare(const Call& call, Occasion occasion = Occasion::Made);
+  // Sizes that differ from one run to the next become symbols. When precompiling, only sizes marked
+  // `dynamic` are symbolic, so layers of other widths get their own kernels.
+  enum class Occasion : uint8_t { Run, Precompile };
+  std::shared_ptr<const BoundPlan> prepare(const Call& call, Occasion occasion = Occasion::Run);
 
  private:
   struct State;

@@ -1,9 +1,9 @@
 // Reductions over outer axes, and normalizations over them.
 //
-//   [columns: blocks, threads x] [rows: parts, threads y, steps, unroll] [columns: vector]
+//   [columns: blocks, threads x] [rows: split, threads y, steps, unroll] [columns: vector]
 //
-// Threads side by side read neighbouring columns. Long columns are shared out among blocks that
-// leave partial results. Short ones that are needed again stay in registers.
+// Threads side by side read neighbouring columns. Long columns are split among blocks that leave
+// partial results. Short ones that are needed again persist in registers.
 #include "scheduler/tools/partials.h"
 #include "scheduler/tools/reductions.h"
 #include "scheduler/tools/traffic.h"
@@ -17,47 +17,47 @@ constexpr int64_t kThreads = 512;
 constexpr int64_t kStreamedBytes = 64;
 constexpr int64_t kShortColumn = 8;
 constexpr int64_t kShortColumnBytes = 320;  // no later step would hide the wait for them
-constexpr int64_t kHeldBytes = 128;
-constexpr int64_t kMostHeld = 16;  // vectors
+constexpr int64_t kPersistentBytes = 128;
+constexpr int64_t kMostPersistent = 16;  // vectors
 
 struct ColumnShape {
   int vector = 1;
   int64_t threadsX = 1;
   int64_t threadsY = 1;
   int64_t unroll = 1;
-  int64_t parts = 1;
+  int64_t splitFactor = 1;
   bool streams = true;
 };
 
 ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
   const Reductions reductions = analyzeReductions(whole);
-  std::vector<int> held = shape.streams ? std::vector<int>{} : fullLoads(whole);
-  const FlatFusion flat = recomputeEachPass(whole, reductions, held, Memory::Local);
-  Canvas canvas(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction",
-                shape.parts);
-  Reference loops = canvas.reference();
-  const auto [vectors, lane] = loops.split(loops.merge(reductions.kept(flat)), shape.vector);
+  std::vector<int> persistent = shape.streams ? std::vector<int>{} : fullLoads(whole);
+  const FlatFusion flat = recomputeEachPass(whole, reductions, persistent, Memory::Local);
+  ScheduleBuilder builder(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction",
+                          shape.splitFactor);
+  Reference loops = builder.reference();
+  const auto [vectors, element] = loops.split(loops.merge(reductions.kept(flat)), shape.vector);
   const auto [block, thread] = loops.split(vectors, shape.threadsX);
-  const auto [turns, rowThread] =
+  const auto [iterations, rowThread] =
       loops.split(loops.merge(reductions.main), shape.threadsY,
                   shape.streams ? std::nullopt : std::optional(shape.unroll));
-  const auto [steps, unroll] =
-      shape.streams ? loops.split(turns, shape.unroll) : std::pair<Id*, Id*>{nullptr, turns};
-  const auto [step, part] = loops.split(steps, shape.parts);
+  const auto [steps, unroll] = shape.streams ? loops.split(iterations, shape.unroll)
+                                             : std::pair<Id*, Id*>{nullptr, iterations};
+  const auto [step, partial] = loops.split(steps, shape.splitFactor);
   loops.order({{block, Parallel::BlockX},
                {thread, Parallel::ThreadX},
-               {part, Parallel::BlockY},
+               {partial, Parallel::BlockY},
                {rowThread, Parallel::ThreadY},
                {step},
                {unroll},
-               {lane}});
-  loops.applyTo(canvas.tensors());
-  placePartials(canvas, loops, part);
-  std::vector<Tensor*> early = shape.streams ? canvas.loads() : std::vector<Tensor*>{};
-  for (const int value : held) early.push_back(canvas.value(value));
+               {element}});
+  loops.applyTo(builder.tensors());
+  placePartials(builder, loops, partial);
+  std::vector<Tensor*> early = shape.streams ? builder.loads() : std::vector<Tensor*>{};
+  for (const int value : persistent) early.push_back(builder.value(value));
   loops.mark(early, unroll, Parallel::Unroll);
-  loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
-  return canvas.finish();
+  loops.mark(builder.accesses(), element, Parallel::Vectorize);
+  return builder.finish();
 }
 
 class ColumnPlanner {
@@ -78,27 +78,27 @@ class ColumnPlanner {
     chooseTile();
     const int64_t wantedBlocks = residentThreads(device_) / 2 / threads_;
     const bool fewTiles = tiles() * 2 <= wantedBlocks;
-    const bool maySplit = reductions_.spreadsBack == 0 && second == SecondKernel::Allowed;
+    const bool maySplit = reductions_.broadcastBack == 0 && second == SecondKernel::Allowed;
     // Without a second kernel, a block of the largest size needs this many steps.
     const int64_t loneSteps = ceilDiv(rows_ * line_, device_.threadsPerBlock * shape_.unroll);
     const bool tooSlowAlone =
         loneSteps > 4 || static_cast<double>(traffic_.bytes()) > 2 * launchCost(device_);
     if (maySplit && tooSlowAlone && fewTiles && steps() >= 4) {
-      shape_.parts = std::min(wantedBlocks / tiles(), steps() / 2);
+      shape_.splitFactor = std::min(wantedBlocks / tiles(), steps() / 2);
     } else if (fewTiles || reductions_.passes > 1) {
       narrowTile();
     }
     const int64_t each = ceilDiv(rows_, shape_.threadsY);
     const int64_t room =
-        kHeldBytes * kThreads / std::max(shape_.threadsX * shape_.threadsY, kThreads);
-    if (reductions_.passes > 1 && each <= kMostHeld && each * vectorBytes_ <= room) {
+        kPersistentBytes * kThreads / std::max(shape_.threadsX * shape_.threadsY, kThreads);
+    if (reductions_.passes > 1 && each <= kMostPersistent && each * vectorBytes_ <= room) {
       shape_.streams = false;
       shape_.unroll = each;
     }
     return {cost(),
             [shape = shape_, axes = reductions_.main, &device = device_](const FlatFusion& taken) {
               return scheduleWithPartials(
-                  taken, axes, shape.parts, device,
+                  taken, axes, shape.splitFactor, device,
                   [&](const FlatFusion& first) { return schedule(first, shape); });
             }};
   }
@@ -115,15 +115,15 @@ class ColumnPlanner {
     }
     return static_cast<int>(
         std::min<int64_t>(traffic_.vectorElements(reductions_.kept(flat_)),
-                          powerOfTwoAtMost(timesWithin(kHeldBytes, stateBytes))));
+                          powerOfTwoAtMost(timesWithin(kPersistentBytes, stateBytes))));
   }
 
   // Masked loads count in full, as each has registers of its own.
   int64_t loadedBytes() const {
     int64_t bytes = 0;
     for (const Access& access : traffic_.accesses()) {
-      const bool inLanes = (access.axes & only(count(flat_.axes) - 1)) != 0;
-      if (!access.isStore && inLanes && (access.axes & reductions_.main) != 0)
+      const bool inVector = (access.axes & only(count(flat_.axes) - 1)) != 0;
+      if (!access.isStore && inVector && (access.axes & reductions_.main) != 0)
         bytes += traffic_.elementBytes(access);
     }
     return std::max<int64_t>(bytes, 1) * shape_.vector;
@@ -148,13 +148,14 @@ class ColumnPlanner {
         shape_.threadsX, std::min(threads_ / 4 / shape_.threadsY, powerOfTwoAtLeast(vectors_)));
   }
 
-  // Fewer columns and more threads for each, to put more multiprocessors to work or to hold them.
+  // Fewer columns and more threads for each, to put more multiprocessors to work or to keep the
+  // columns in registers.
   void narrowTile() {
     const auto wantsDepth = [&] {
-      const bool tooLongToHold =
+      const bool tooLongToPersist =
           reductions_.passes > 1 &&
-          rows_ > shape_.threadsY * timesWithin(kHeldBytes / 2, vectorBytes_);
-      return steps() > 1 && (tiles() < device_.multiprocessors || tooLongToHold);
+          rows_ > shape_.threadsY * timesWithin(kPersistentBytes / 2, vectorBytes_);
+      return steps() > 1 && (tiles() < device_.multiprocessors || tooLongToPersist);
     };
     while (wantsDepth() && shape_.threadsX > line_) {
       shape_.threadsX /= 2;
@@ -168,18 +169,18 @@ class ColumnPlanner {
   double cost() const {
     const int64_t rereads = shape_.streams ? (reductions_.passes - 1) * traffic_.readBytes() : 0;
     const int64_t inFlight =
-        vectors_ * shape_.parts * shape_.threadsY * shape_.unroll * vectorBytes_;
+        vectors_ * shape_.splitFactor * shape_.threadsY * shape_.unroll * vectorBytes_;
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads),
                          .inFlight = static_cast<double>(inFlight),
-                         .blocks = static_cast<double>(tiles() * shape_.parts)};
+                         .blocks = static_cast<double>(tiles() * shape_.splitFactor)};
     // No load of a tile is on its way while it makes passes over a small tensor, such as the
     // weights of a weighted sum.
     const auto repeats = [&](const FlatValue& value) { return isRepeatedReduction(flat_, value); };
     if (reductions_.passes > 1 && std::ranges::any_of(flat_.values, repeats))
       usage.extraBytes += static_cast<double>(traffic_.bytes()) / 4;
-    if (shape_.parts == 1) return traffic_.cost(device_, usage);
+    if (shape_.splitFactor == 1) return traffic_.cost(device_, usage);
     usage.extraBytes +=
-        2.0 * static_cast<double>(shape_.parts) * partialBytes(flat_, reductions_.main);
+        2.0 * static_cast<double>(shape_.splitFactor) * partialBytes(flat_, reductions_.main);
     return traffic_.cost(device_, usage) + launchCost(device_);
   }
 

@@ -5,7 +5,7 @@
 // several rows, and what comes before a repeat is loaded and computed once, with only the store
 // looping over the copies. Slices, pads and cats need nothing more: they are masks on loads by now,
 // and a mask that cuts between vectors, as rotate_half's does, keeps them whole.
-#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/schedule_builder.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
 #include "support/options.h"
@@ -51,7 +51,7 @@ std::optional<TransformSpec> chooseAlignment(const FlatFusion& flat, const Traff
   return perRow || vector < traffic.fullVector() ? traffic.rowAlignment() : std::nullopt;
 }
 
-// `saved` is what each further turn of the unrolled loop need not do again.
+// `saved` is what each further iteration of the unrolled loop need not do again.
 int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Device& device,
                      const PointwiseShape& shape, int64_t saved) {
   const AxisSet unrolled = shape.unrolled == 0 ? flat.allAxes() : shape.unrolled;
@@ -66,13 +66,13 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
     const bool masked = flat.values[access.value].op.condition != 1;
     if (traffic.isHeavy(access)) heavyBytes += masked ? bytes / 4 : bytes;
   }
-  const Expr turns = flat.volume(unrolled);
+  const Expr iterations = flat.volume(unrolled);
   const bool large = flat.source->sizes.isLess(residentThreads(device) * shape.vector,
                                                flat.volume(flat.allAxes()));
   // One thread takes all of a short axis, so that nothing before it is loaded twice.
-  if (shape.unrolled != 0 && turns.isConstant() && turns.constant() <= kMostCopies &&
-      turns.constant() * registers <= (large ? kMostLoadRegisters : 0)) {
-    return turns.constant();
+  if (shape.unrolled != 0 && iterations.isConstant() && iterations.constant() <= kMostCopies &&
+      iterations.constant() * registers <= (large ? kMostLoadRegisters : 0)) {
+    return iterations.constant();
   }
 
   // Until there are threads enough to fill the GPU, each should have as little to do as can be.
@@ -85,7 +85,8 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
                                   std::min<int64_t>(saved * shape.vector / heavyBytes / 2, 4));
   const int64_t unroll = powerOfTwoAtMost(
       std::min({wanted, timesWithin(kMostLoadRegisters, registers), flat.estimate(unrolled)}));
-  return turns.isConstant() && turns.constant() < 2 * unroll ? turns.constant() : unroll;
+  return iterations.isConstant() && iterations.constant() < 2 * unroll ? iterations.constant()
+                                                                       : unroll;
 }
 
 PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const Device& device) {
@@ -121,8 +122,8 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
     visit(value.op.expr, [&](const Expr& part) { chooses |= part.kind() == Expr::Kind::Negative; });
     return value.op.kind == OpKind::Read && chooses;
   });
-  Canvas canvas(flat, resizes ? "resize" : "pointwise");
-  Reference loops = canvas.reference();
+  ScheduleBuilder builder(flat, resizes ? "resize" : "pointwise");
+  Reference loops = builder.reference();
   Id* unroll = nullptr;
   Domain axes;
   for (int axis = 0; axis < count(flat.axes); ++axis) {
@@ -137,20 +138,20 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
     const Domain rowAndColumn = {loops.merge(Domain(axes.begin(), axes.end() - 1)), axes.back()};
     if (!contains(rowAndColumn, nullptr)) axes = loops.derive(*shape.align, rowAndColumn);
   }
-  const auto [vectors, lane] = loops.split(loops.merge(axes), shape.vector);
+  const auto [vectors, element] = loops.split(loops.merge(axes), shape.vector);
   auto [block, thread] = loops.split(vectors, shape.threads);
   if (shape.unrolled == 0) std::tie(block, unroll) = loops.split(block, shape.unroll);
-  loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {unroll}, {lane}});
-  loops.applyTo(canvas.tensors());
-  loops.mark(canvas.loads(), unroll, Parallel::Unroll);
+  loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {unroll}, {element}});
+  loops.applyTo(builder.tensors());
+  loops.mark(builder.loads(), unroll, Parallel::Unroll);
   // The compiler can then ask for what a later store needs before it makes the copies.
   const auto storesCopies = [&](const Tensor& tensor) {
     return unroll != nullptr && tensor.memory == Memory::Global && tensor.operands[0]->hasLoops() &&
            tensor.operands[0]->loop[loops.position(unroll)]->isBroadcast();
   };
-  loops.mark(canvas.tensors(storesCopies), unroll, Parallel::Unroll);
-  loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
-  return canvas.finish();
+  loops.mark(builder.tensors(storesCopies), unroll, Parallel::Unroll);
+  loops.mark(builder.accesses(), element, Parallel::Vectorize);
+  return builder.finish();
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Reductions along the innermost axis, and normalizations over it.
 //
-// A row that is needed once streams through a block, or through many if there are few rows. A row
-// that is needed again stays on the chip: in the registers of a block or of a cluster if it fits,
-// else in their shared memory. Past that it streams once for each pass.
+// A row that is needed once streams through a block, or through many if there are few rows. A
+// normalization keeps its row in a persistent buffer: the registers of a block or of a cluster if
+// it fits, else their shared memory. A row too large for that is read once for each pass.
 #include "scheduler/tools/row_loops.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -14,7 +14,7 @@ constexpr int64_t kBlockThreads = 128;  // that short rows are gathered into
 constexpr int64_t kLightThreads = 512;  // or up to this many, until a block moves:
 constexpr int64_t kLeastBlockBytes = 3000;
 constexpr int64_t kWideThreads = 256;
-constexpr int64_t kHeldRegisters = 32;  // of a wide block, four of which then fit at once
+constexpr int64_t kPersistentRegisters = 32;  // of a wide block, four of which then fit at once
 constexpr int64_t kOtherRegisters = 32;
 constexpr int64_t kCarriedRegisters = 40;  // past that, passes recompute from the packed loads
 constexpr int64_t kStreamedBytes = 64;     // that a thread asks for at once
@@ -43,19 +43,19 @@ class RowPlanner {
   Proposal plan(SecondKernel second) {
     const bool needsAgain = reductions_.passes > 1;
     if (shape_.staging) {
-      holdStaged();
+      coverStagedRow();
       shape_.scheduler = needsAgain ? "normalization" : "reduction";
-    } else if (needsAgain && hold()) {
+    } else if (needsAgain && persist()) {
       shape_.scheduler = "normalization";
     } else {
-      stream(reductions_.spreadsBack == 0 && nested_ == 1 && second == SecondKernel::Allowed);
+      stream(reductions_.broadcastBack == 0 && nested_ == 1 && second == SecondKernel::Allowed);
       shape_.scheduler = needsAgain ? "streaming normalization" : "reduction";
     }
     FUSER_REFUSE_UNLESS(nestedSteps() <= kMostNestedSteps,
                         "a nested reduction is too long for a cluster");
     const int64_t threads =
-        rows_ * shape_.parts * shape_.cluster * shape_.threadsX * shape_.threadsY;
-    if (nested_ == 1 && shape_.cluster == 1 && shape_.heldIn == Memory::Local) {
+        rows_ * shape_.splitFactor * shape_.cluster * shape_.threadsX * shape_.threadsY;
+    if (nested_ == 1 && shape_.cluster == 1 && shape_.persistentIn == Memory::Local) {
       shape_.threadsY = rowsTogether(flat_, reductions_.kept(flat_), shape_, blockThreads(threads));
     }
 
@@ -64,7 +64,7 @@ class RowPlanner {
         device_, {.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
                                 lostToShortRuns() + lostToCluster(),
                   .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)});
-    return {cost + (shape_.parts > 1 ? launchCost(device_) : 0),
+    return {cost + (shape_.splitFactor > 1 ? launchCost(device_) : 0),
             [shape = shape_, &device = device_](const FlatFusion& taken) {
               return scheduleRows(taken, shape, device);
             }};
@@ -97,7 +97,7 @@ class RowPlanner {
   }
 
   // A staged row is short enough that this always finds a cover.
-  void holdStaged() {
+  void coverStagedRow() {
     const int64_t wanted = std::min(timesWithin(kStagedBytes, vectorBytes_), kMostStagedScalars);
     coverRow({vectors_, wanted, 2 * kMostStagedScalars, device_.threadsPerBlock}, shape_);
   }
@@ -105,20 +105,21 @@ class RowPlanner {
   // Whether the GPU would stand mostly idle with this many threads for each row.
   bool starves(int64_t threads) const { return rows_ * threads < residentThreads(device_) / 8; }
 
-  // Three blocks' shares of shared memory fit on a multiprocessor, or as a last resort two.
-  bool hold() {
+  // Finds room for the persistent buffer. In shared memory it leaves room for three blocks on a
+  // multiprocessor, or as a last resort two.
+  bool persist() {
     const int64_t inRegisters = device_.registersPerMultiprocessor / 2;
     const int64_t inShared = device_.sharedBytesPerMultiprocessor * 5 / 16;
     const int64_t largest = device_.blocksPerCluster;
     // A nested reduction keeps more in registers than the row, so few such blocks fit at once.
     const int64_t largestInRegisters = nested_ > 1 ? 1 : std::min(largest, kPortableCluster);
-    return (spread(inRegisters, largestInRegisters) && holdInRegisters()) ||
-           (spread(inShared, largest) && holdInShared()) ||
-           (spread(inShared * 3 / 2, largest) && holdInShared());
+    return (chooseCluster(inRegisters, largestInRegisters) && persistInRegisters()) ||
+           (chooseCluster(inShared, largest) && persistInShared()) ||
+           (chooseCluster(inShared * 3 / 2, largest) && persistInShared());
   }
 
   // Chooses a cluster, of at most `largest` blocks, in which none holds more than `bytes`.
-  bool spread(int64_t bytes, int64_t largest) {
+  bool chooseCluster(int64_t bytes, int64_t largest) {
     const int64_t least = ceilDiv(vectors_ * vectorBytes_ * nested_, bytes);
     shape_.cluster = nested_ > 1 ? least : powerOfTwoAtLeast(least);
     // Each block takes an equal share of the nested axes, if that can be had.
@@ -136,30 +137,32 @@ class RowPlanner {
   bool cover(int64_t wanted, int64_t mostUnroll) {
     if (!coverRow({blockVectors(), wanted, mostUnroll, device_.threadsPerBlock}, shape_))
       return false;
-    const int64_t share = ceilDiv(nested_, shape_.cluster);
-    shape_.threadsY = ceilDiv(share, ceilDiv(share, timesWithin(wide_, shape_.threadsX)));
+    const int64_t nestedPerBlock = ceilDiv(nested_, shape_.cluster);
+    shape_.threadsY =
+        ceilDiv(nestedPerBlock, ceilDiv(nestedPerBlock, timesWithin(wide_, shape_.threadsX)));
     return nestedSteps() <= kMostNestedSteps;
   }
 
-  bool holdInRegisters() {
-    shape_.heldIn = Memory::Local;
+  bool persistInRegisters() {
+    shape_.persistentIn = Memory::Local;
     // Each load takes a whole register, however narrow.
     const int64_t perVector = std::max<int64_t>(vectorBytes_ / 4, count(fullLoads(flat_)));
     // Each further pass makes a row wait longer, so more and lighter threads take over.
-    const int64_t usual =
-        timesWithin(kHeldRegisters / (reductions_.passes > 2 && !shape_.align ? 4 : 2), perVector);
+    const int64_t usual = timesWithin(
+        kPersistentRegisters / (reductions_.passes > 2 && !shape_.align ? 4 : 2), perVector);
     const int64_t wanted = starves(timesWithin(shape_.cluster * blockVectors(), usual))
                                ? ceilDiv(blockVectors(), device_.threadsPerBlock / 2)
                                : std::max(usual, ceilDiv(blockVectors(), wide_));
-    if (!cover(wanted, timesWithin(kHeldRegisters + (shape_.align ? 0 : 8), perVector)))
+    if (!cover(wanted, timesWithin(kPersistentRegisters + (shape_.align ? 0 : 8), perVector)))
       return false;
 
     const int64_t vectors = shape_.unroll * nestedSteps();
     const int64_t registers = vectors * perVector;
     const int64_t carried = vectors * shape_.vector * reductions_.carriedBytes / 4;
-    shape_.recomputes = shape_.align || carried > kCarriedRegisters || registers >= kHeldRegisters;
-    if (registers > 2 * kHeldRegisters) return false;
-    if (registers >= kHeldRegisters) {
+    shape_.recomputes =
+        shape_.align || carried > kCarriedRegisters || registers >= kPersistentRegisters;
+    if (registers > 2 * kPersistentRegisters) return false;
+    if (registers >= kPersistentRegisters) {
       const int64_t threads = std::max(shape_.threadsX * shape_.threadsY, kBlockThreads);
       shape_.minimumBlocks = static_cast<int>(device_.registersPerMultiprocessor /
                                               (threads * (registers + kOtherRegisters)));
@@ -167,8 +170,8 @@ class RowPlanner {
     return true;
   }
 
-  bool holdInShared() {
-    shape_.heldIn = Memory::Shared;
+  bool persistInShared() {
+    shape_.persistentIn = Memory::Shared;
     shape_.recomputes = true;
     // Weights come from the L2 cache as they are needed, and more threads hide that wait.
     const bool weighted = std::ranges::any_of(traffic_.accesses(), [&](const Access& access) {
@@ -187,7 +190,7 @@ class RowPlanner {
   void stream(bool maySplit) {
     RowShape& shape = shape_;
     shape.streams = shape.recomputes = true;
-    shape.heldIn = Memory::Local;
+    shape.persistentIn = Memory::Local;
     shape.cluster = shape.threadsY = 1;
     const int64_t wanted = std::min<int64_t>(timesWithin(kStreamedBytes, vectorBytes_), 8);
     const int64_t needed =
@@ -199,7 +202,7 @@ class RowPlanner {
     const bool worthTwoKernels = static_cast<double>(traffic_.bytes()) > launchCost(device_) / 16;
     if (maySplit && worthTwoKernels && steps() > 4 && rows_ * shape.threadsX < resident) {
       // Blocks for four times the GPU, so that the last to finish keep few waiting.
-      shape.parts =
+      shape.splitFactor =
           ceilDiv(steps(), ceilDiv(steps(), ceilDiv(4 * resident, rows_ * shape.threadsX)));
     } else if (reductions_.passes > 1 || starves(shape.threadsX / 4)) {
       // The more threads share a row, the fewer rows are under way, and the more of a row is still

@@ -1,6 +1,6 @@
 // Row reductions and column sums in one pass: the backward of a norm, with its weight's gradient.
 //
-// As many blocks as the GPU holds at once each walk a fixed share of the rows. A thread keeps its
+// As many blocks as the GPU holds at once each walk a fixed subset of the rows. A thread keeps its
 // columns for the whole walk, and their sums in registers. It asks the L2 cache for the next
 // row while it works on this one. A second kernel adds up the blocks' sums.
 #include <numeric>
@@ -36,7 +36,7 @@ int64_t registersFor(int64_t vectors, int64_t perVector) {
 
 // Sets the cluster, threadsX and unroll. One block for a row is best. In a cluster, two blocks on a
 // multiprocessor let one work while the other waits for its peers.
-bool spreadRow(int64_t vectors, int64_t perVector, const Device& device, RowShape& shape) {
+bool distributeRow(int64_t vectors, int64_t perVector, const Device& device, RowShape& shape) {
   const auto fits = [&](int64_t cluster, int64_t blocks) {
     shape.cluster = cluster;
     for (int64_t most = std::min<int64_t>(kMostKeptRegisters / perVector, 16); most > 0; --most) {
@@ -57,8 +57,9 @@ bool spreadRow(int64_t vectors, int64_t perVector, const Device& device, RowShap
   return false;
 }
 
-// How many blocks share the rows, of the `resident` that could.
-int64_t countParts(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t resident) {
+// Among how many blocks the rows are split, of the `resident` that could.
+int64_t chooseSplitFactor(const FlatFusion& flat, AxisSet rows, const RowShape& shape,
+                          int64_t resident) {
   const int64_t steps = ceilDiv(flat.estimate(rows), shape.threadsY);
   if (shape.align) return timesWithin(std::min(resident, steps), shape.vector) * shape.vector;
   if (steps <= 4) return 1;
@@ -73,17 +74,17 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   const Traffic traffic(flat);
   RowShape shape{.scheduler = "rows and columns", .prefetches = true};
   int64_t perVector = 0;
-  const auto spread = [&](OddRows odd) {
+  const auto distribute = [&](OddRows odd) {
     const int64_t vectors = describeRows(flat, reductions, traffic, device, shape, odd);
     perVector = registersPerVector(flat, reductions, shape);
-    return spreadRow(vectors, perVector, device, shape);
+    return distributeRow(vectors, perVector, device, shape);
   };
   // Shifting rows pays only for 16-bit elements, where a lone block's threads have several vectors
   // each. Elsewhere the ragged ends cost more than scalar loads do.
   const bool widened =
-      spread(OddRows::Widen) && (!shape.staging || shape.cluster == 1) &&
+      distribute(OddRows::Widen) && (!shape.staging || shape.cluster == 1) &&
       (!shape.align || (shape.vector == 8 && shape.cluster == 1 && shape.unroll > 1));
-  FUSER_REFUSE_UNLESS(widened || spread(OddRows::Scalar),
+  FUSER_REFUSE_UNLESS(widened || distribute(OddRows::Scalar),
                       "a row's column sums would not fit on the chip");
   shape.recomputes = shape.unroll > 1;
 
@@ -107,19 +108,19 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
   const int64_t batches = flat.estimate(batchAxes);
   // Staging may spill, and then fewer blocks fit at once. They should still come in whole waves.
   const int64_t each = shape.staging ? std::lcm(blocks, fewerBlocks(shape.minimumBlocks)) : blocks;
-  shape.parts = countParts(flat, reductions.across, shape,
-                           timesWithin(usable * each, shape.cluster * batches));
+  shape.splitFactor = chooseSplitFactor(flat, reductions.across, shape,
+                                        timesWithin(usable * each, shape.cluster * batches));
 
-  const int64_t inFlight = batches * shape.parts * shape.cluster * threads * shape.unroll *
+  const int64_t inFlight = batches * shape.splitFactor * shape.cluster * threads * shape.unroll *
                            shape.vector * fullLoadBytes(flat);
   const double partials =
-      2.0 * static_cast<double>(shape.parts) * partialBytes(flat, reductions.across);
+      2.0 * static_cast<double>(shape.splitFactor) * partialBytes(flat, reductions.across);
   // Other blocks' batches may lie between a block's rows.
   const double lost =
       batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
   const double cost = traffic.cost(
       device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
-  return {cost + (shape.parts > 1 ? launchCost(device) : 0),
+  return {cost + (shape.splitFactor > 1 ? launchCost(device) : 0),
           [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};
 }
 

@@ -23,9 +23,9 @@ Proposal proposeReductions(const FlatFusion& flat, const Reductions& reductions,
   if (reductions.across != 0) return proposeRowsAndColumns(flat, reductions, device);
   if ((reductions.main & only(count(flat.axes) - 1)) == 0)
     return proposeColumns(flat, reductions, device, second);
-  return cheaper(
-      [&] { return proposeRows(flat, reductions, device, second); },
-      second == SecondKernel::Allowed ? proposeStages(flat, reductions, device) : std::nullopt);
+  return cheaper([&] { return proposeRows(flat, reductions, device, second); },
+                 second == SecondKernel::Allowed ? proposeSplitReduction(flat, reductions, device)
+                                                 : std::nullopt);
 }
 
 }  // namespace
@@ -36,8 +36,9 @@ Proposal propose(const FlatFusion& flat, const Device& device, SecondKernel seco
     std::optional<Proposal> tiled = proposeTranspose(flat, device);
     return tiled ? *std::move(tiled) : proposePointwise(flat, device);
   }
-  return cheaper([&] { return proposeReductions(flat, reductions, device, second); },
-                 second == SecondKernel::Allowed ? proposeTurned(flat, device) : std::nullopt);
+  return cheaper(
+      [&] { return proposeReductions(flat, reductions, device, second); },
+      second == SecondKernel::Allowed ? proposeTransposeThenReduce(flat, device) : std::nullopt);
 }
 
 }  // namespace fuser

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 #include "support/device.h"
 
 namespace fuser {
@@ -35,7 +35,7 @@ struct Proposal {
 enum class SecondKernel : uint8_t { Allowed, Forbidden };
 
 // Throws a Refusal if no scheduler accepts the fusion. One always accepts a single reduction whose
-// result is not spread back over what it reduced, and anything without a reduction.
+// result is not broadcast back over what it reduced, and anything without a reduction.
 Proposal propose(const FlatFusion& flat, const Device& device,
                  SecondKernel second = SecondKernel::Allowed);
 
@@ -55,9 +55,9 @@ Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, co
 Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
                                const Device& device);
 // A transposing copy of what a reduction would read across its order in memory, and then the rest.
-std::optional<Proposal> proposeTurned(const FlatFusion& flat, const Device& device);
+std::optional<Proposal> proposeTransposeThenReduce(const FlatFusion& flat, const Device& device);
 // For proposeRows' reductions: some of the axes in one kernel, and the rest in another.
-std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& reductions,
-                                      const Device& device);
+std::optional<Proposal> proposeSplitReduction(const FlatFusion& flat, const Reductions& reductions,
+                                              const Device& device);
 
 }  // namespace fuser

@@ -1,11 +1,11 @@
 // Pointwise kernels whose large tensors are contiguous along two different axes.
 //
 // A block takes a square tile. Each tensor crosses global memory with its threads along its own
-// contiguous axis, and those that disagree with the majority turn in shared memory. There the
-// tile's 16-byte pieces are swizzled by their row, so that a column lies in different banks.
+// contiguous axis, and those that disagree with the majority are transposed in shared memory. There
+// the tile's 16-byte pieces are swizzled by their row, so that a column lies in different banks.
 #include "id_model/id_model.h"
 #include "scheduler/tools/caching.h"
-#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/schedule_builder.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
 
@@ -13,7 +13,7 @@ namespace fuser {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kShortestSide = 8;  // below that, the cache turns the tile as well as we could
+constexpr int kShortestSide = 8;  // below that, the cache transposes the tile as well as we could
 
 struct Side {
   int axis = 0;
@@ -25,7 +25,7 @@ struct TileShape {
   Side main;
   Side other;
   int threads = kThreads;
-  std::vector<Access> turned;
+  std::vector<Access> transposed;
 };
 
 struct TileLoops {
@@ -33,14 +33,14 @@ struct TileLoops {
   Id* block = nullptr;
   Id* row = nullptr;  // within the tile
   Id* piece = nullptr;
-  Id* lane = nullptr;
+  Id* element = nullptr;
   Id* unroll = nullptr;
 };
 
 // Threads run along `along`. Both kinds of loop number their blocks alike.
-TileLoops tileLoops(Canvas& canvas, const FlatFusion& flat, const TileShape& shape,
+TileLoops tileLoops(ScheduleBuilder& builder, const FlatFusion& flat, const TileShape& shape,
                     const Side& along) {
-  TileLoops result{canvas.reference()};
+  TileLoops result{builder.reference()};
   Reference& loops = result.loops;
   Domain outer;
   Id* column = nullptr;
@@ -53,20 +53,21 @@ TileLoops tileLoops(Canvas& canvas, const FlatFusion& flat, const TileShape& sha
     }
   }
   result.block = loops.merge(outer);
-  std::tie(result.piece, result.lane) = loops.split(column, along.vector);
+  std::tie(result.piece, result.element) = loops.split(column, along.vector);
   Id* thread = nullptr;
   std::tie(result.unroll, thread) =
       loops.split(loops.merge({result.row, result.piece}), shape.threads);
   loops.order({{result.block, Parallel::BlockX},
                {thread, Parallel::ThreadX},
                {result.unroll},
-               {result.lane}});
+               {result.element}});
   return result;
 }
 
 // Lays a tile out as its writer's loops have it. A reader takes `readerVector` rows at a time.
 void swizzleTile(Tensor& tile, const TileLoops& writer, int readerVector, const IdGraph& exact) {
-  Domain allocation = idsLike(tile, {writer.block, writer.row, writer.piece, writer.lane}, exact);
+  Domain allocation =
+      idsLike(tile, {writer.block, writer.row, writer.piece, writer.element}, exact);
   if (writer.piece != nullptr) {
     const Domain swizzled = tile.derive({.kind = TransformKind::Swizzle, .factor = readerVector},
                                         {allocation[1], allocation[2]});
@@ -77,52 +78,52 @@ void swizzleTile(Tensor& tile, const TileLoops& writer, int readerVector, const 
 }
 
 ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
-  Canvas canvas(flat, "transpose");
-  std::vector<Tensor*> turned;  // these run along the other axis
+  ScheduleBuilder builder(flat, "transpose");
+  std::vector<Tensor*> transposed;  // these run along the other axis
   std::vector<Tensor*> loadedTiles;
   std::vector<Tensor*> storedTiles;
   std::vector<Tensor*> columnReaders;
-  for (const Access& access : shape.turned) {
+  for (const Access& access : shape.transposed) {
     if (access.isStore) continue;
-    Tensor* load = canvas.value(access.value);
+    Tensor* load = builder.value(access.value);
     load->memory = Memory::Shared;
-    turned.push_back(load);
+    transposed.push_back(load);
     loadedTiles.push_back(load);
     columnReaders.push_back(cacheAfter(*load, Memory::Local));
   }
   for (int i = 0; i < count(flat.stores); ++i) {
     const Expr address = addressOf(flat.stores[i].layout, flat.axes);
-    if (std::ranges::none_of(shape.turned, [&](const Access& access) {
+    if (std::ranges::none_of(shape.transposed, [&](const Access& access) {
           return access.isStore && access.address == address &&
                  access.buffer == flat.stores[i].layout.buffer;
         })) {
       continue;
     }
-    Tensor* store = canvas.stores()[i];
+    Tensor* store = builder.stores()[i];
     storedTiles.push_back(cacheOperand(*store, 0, Memory::Shared));
     storedTiles.back()->type = store->type;
     columnReaders.push_back(cacheOperand(*store, 0, Memory::Local));
-    appendAll(turned, std::vector{columnReaders.back(), store});
+    appendAll(transposed, std::vector{columnReaders.back(), store});
   }
 
-  const TileLoops main = tileLoops(canvas, flat, shape, shape.main);
-  const TileLoops other = tileLoops(canvas, flat, shape, shape.other);
+  const TileLoops main = tileLoops(builder, flat, shape, shape.main);
+  const TileLoops other = tileLoops(builder, flat, shape, shape.other);
   for (const TileLoops* side : {&main, &other}) {
     const auto belongs = [&](const Tensor* tensor) {
-      return contains(turned, tensor) == (side == &other);
+      return contains(transposed, tensor) == (side == &other);
     };
     const auto pick = [&](std::vector<Tensor*> tensors) {
       std::erase_if(tensors, std::not_fn(belongs));
       return tensors;
     };
-    side->loops.applyTo(pick(canvas.tensors()));
-    side->loops.mark(pick(canvas.loads()), side->unroll, Parallel::Unroll);
-    side->loops.mark(pick(canvas.accesses()), side->lane, Parallel::Vectorize);
+    side->loops.applyTo(pick(builder.tensors()));
+    side->loops.mark(pick(builder.loads()), side->unroll, Parallel::Unroll);
+    side->loops.mark(pick(builder.accesses()), side->element, Parallel::Vectorize);
   }
-  const IdGraph exact = buildGraph(canvas.fusion(), Mapping::Exact);
+  const IdGraph exact = buildGraph(builder.fusion(), Mapping::Exact);
   for (Tensor* tile : loadedTiles) swizzleTile(*tile, other, shape.main.vector, exact);
   for (Tensor* tile : storedTiles) swizzleTile(*tile, main, shape.other.vector, exact);
-  return canvas.finish();
+  return builder.finish();
 }
 
 }  // namespace
@@ -131,7 +132,7 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   if (flat.axes.size() < 2) return std::nullopt;
   const Traffic traffic(flat);
   TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
-  int64_t turnedBytes = 0;  // for each element
+  int64_t transposedBytes = 0;  // for each element
   for (const Access& access : traffic.accesses()) {
     // A tile has an element for each point of the axes. A masked load fills its gaps with zeros.
     const FlatValue& value = flat.values[access.value];
@@ -141,16 +142,16 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
     const int axis = traffic.unitAxis(access);
     if (shape.other.axis < 0) shape.other.axis = axis;
     if (axis != shape.other.axis) continue;
-    shape.turned.push_back(access);
-    turnedBytes += traffic.elementBytes(access);
+    shape.transposed.push_back(access);
+    transposedBytes += traffic.elementBytes(access);
   }
-  if (shape.turned.empty()) return std::nullopt;
+  if (shape.transposed.empty()) return std::nullopt;
 
   int64_t side = traffic.fullVector() >= 4 ? 64 : 32;
   while (side > kShortestSide &&
-         side * side * turnedBytes > device.sharedBytesPerMultiprocessor / 6)
+         side * side * transposedBytes > device.sharedBytesPerMultiprocessor / 6)
     side /= 2;
-  if (side * side * turnedBytes > device.sharedBytesPerBlock / 2) return std::nullopt;
+  if (side * side * transposedBytes > device.sharedBytesPerBlock / 2) return std::nullopt;
   for (Side* each : {&shape.main, &shape.other}) {
     const int64_t extent = flat.estimate(only(each->axis));
     if (extent < kShortestSide || flat.source->sizes.extent(flat.extent(each->axis)) == 1)

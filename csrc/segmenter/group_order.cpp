@@ -8,10 +8,11 @@
 
 namespace fuser {
 
-GroupOrder::GroupOrder(const std::vector<Stop>& stops) : stops_(stops), groupOf_(stops.size()) {
+GroupOrder::GroupOrder(const std::vector<MaterializationPoint>& points)
+    : points_(points), groupOf_(points.size()) {
   std::iota(groupOf_.begin(), groupOf_.end(), 0);
   slots_ = slotOf_ = groupOf_;
-  for (const int stop : groupOf_) members_.push_back({stop});
+  for (const int point : groupOf_) members_.push_back({point});
 }
 
 std::vector<int> GroupOrder::groups() const {
@@ -23,8 +24,8 @@ std::vector<int> GroupOrder::groups() const {
 std::vector<int> GroupOrder::predecessors(int group) const {
   std::vector<int> result;
   for (const int index : members_[group]) {
-    for (const auto* list : {&stops_[index].reads, &stops_[index].after}) {
-      for (const int stop : *list) result.push_back(groupOf_[stop]);
+    for (const auto* list : {&points_[index].reads, &points_[index].after}) {
+      for (const int point : *list) result.push_back(groupOf_[point]);
     }
   }
   std::ranges::sort(result);
@@ -74,7 +75,7 @@ void GroupOrder::merge(const std::vector<int>& groups) {
     slots_[slotOf_[group]] = -1;
   }
   std::ranges::sort(all);
-  for (const int stop : all) groupOf_[stop] = window.back();
+  for (const int point : all) groupOf_[point] = window.back();
   members_.push_back(std::move(all));
   slotOf_.push_back(0);
 

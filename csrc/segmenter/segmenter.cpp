@@ -4,11 +4,11 @@
 #include <set>
 #include <unordered_set>
 
-#include "passes/flatten.h"
+#include "flat/flatten.h"
+#include "flat/overwriting.h"
 #include "scheduler/tools/traffic.h"
 #include "segmenter/group_order.h"
-#include "segmenter/overwriting.h"
-#include "segmenter/stops.h"
+#include "segmenter/materialization.h"
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/options.h"
@@ -38,13 +38,13 @@ class Segmenter {
   Segmenter(Fusion& fusion, const Device& device)
       : fusion_(fusion),
         device_(device),
-        stops_(findStops(fusion)),
-        readers_(stops_.list.size()),
-        order_(stops_.list) {
-    for (int i = 0; i < count(stops_.list); ++i) {
-      for (const int source : stops_.list[i].reads) readers_[source].push_back(i);
+        materialization_(findMaterializationPoints(fusion)),
+        readers_(materialization_.points.size()),
+        order_(materialization_.points) {
+    for (int i = 0; i < count(materialization_.points); ++i) {
+      for (const int source : materialization_.points[i].reads) readers_[source].push_back(i);
     }
-    for (int i = 0; i < count(stops_.list); ++i)
+    for (int i = 0; i < count(materialization_.points); ++i)
       segments_.push_back(evaluate({i}, Budget::Unlimited));
   }
 
@@ -74,25 +74,27 @@ class Segmenter {
     std::string refusal;
   };
 
-  Segment evaluate(const std::vector<int>& stops, Budget budget) {
-    const auto inside = [&](int stop) { return std::ranges::binary_search(stops, stop); };
+  Segment evaluate(const std::vector<int>& points, Budget budget) {
+    const auto inside = [&](int point) { return std::ranges::binary_search(points, point); };
     std::vector<Store> stores;
-    for (const int index : stops) {
-      const Stop& stop = stops_.list[index];
-      for (const Layout& layout : stop.results) stores.push_back({stop.tensor, layout});
-      if (stop.temporary && !std::ranges::all_of(readers_[index], inside)) {
-        stores.push_back({stop.tensor, *stop.temporary});
+    for (const int index : points) {
+      const MaterializationPoint& point = materialization_.points[index];
+      for (const Layout& layout : point.results) stores.push_back({point.tensor, layout});
+      if (point.temporary && !std::ranges::all_of(readers_[index], inside)) {
+        stores.push_back({point.tensor, *point.temporary});
       }
     }
-    const auto whereabouts = [&](const Tensor* tensor) -> std::optional<Layout> {
-      const std::optional<Stops::Home>& home = stops_.homes[tensor->number];
-      if (!home) return std::nullopt;
-      if (std::ranges::none_of(home->writers, inside)) return home->layout;
-      FUSER_REFUSE_UNLESS(!home->inParts, "a cat of many tensors is put together in memory");
+    const auto bufferOf = [&](const Tensor* tensor) -> std::optional<Layout> {
+      const std::optional<Materialization::Stored>& stored =
+          materialization_.stored[tensor->number];
+      if (!stored) return std::nullopt;
+      if (std::ranges::none_of(stored->writers, inside)) return stored->layout;
+      FUSER_REFUSE_UNLESS(!stored->inParts, "a cat of many tensors is put together in memory");
       return std::nullopt;
     };
-    FUSER_ASSERT(!stores.empty(), "nobody needs ", stops_.list[stops[0]].tensor->name());
-    FlatFusion flat = flatten(fusion_, stores, whereabouts, budget);
+    FUSER_ASSERT(!stores.empty(), "nobody needs ",
+                 materialization_.points[points[0]].tensor->name());
+    FlatFusion flat = flatten(fusion_, stores, bufferOf, budget);
     requireSafeWrites(flat);
     tileForReuse(flat, device_.cacheBytes);
     Proposal proposal = propose(flat, device_);
@@ -103,20 +105,21 @@ class Segmenter {
     const auto [entry, added] = trials_.try_emplace(groups);
     Trial& trial = entry->second;
     if (!added) return trial;
-    std::vector<int> stops;
+    std::vector<int> points;
     for (const int group : groups) {
-      appendAll(stops, order_.stopsOf(group));
+      appendAll(points, order_.pointsOf(group));
       trial.gain += segments_[group].proposal.cost;
     }
-    std::ranges::sort(stops);
+    std::ranges::sort(points);
     try {
-      trial.merged = evaluate(stops, Budget::Limited);
+      trial.merged = evaluate(points, Budget::Limited);
       trial.gain -= trial.merged.proposal.cost;
       FUSER_REFUSE_UNLESS(trial.gain > 0, "one kernel would be slower than two");
     } catch (const Refusal& refusal) {
       trial = {.refusal = refusal.what()};
-      debugPrint("segments",
-                 [&] { return str("stops ", join(stops), " stay apart: ", trial.refusal, "\n"); });
+      debugPrint("segments", [&] {
+        return str("points ", join(points), " stay apart: ", trial.refusal, "\n");
+      });
     }
     return trial;
   }
@@ -191,14 +194,14 @@ class Segmenter {
     }
     std::erase_if(trials_, [&](const auto& trial) {
       return std::ranges::any_of(trial.first,
-                                 [&](int group) { return order_.stopsOf(group).empty(); });
+                                 [&](int group) { return order_.pointsOf(group).empty(); });
     });
     return segments_.size() > before;
   }
 
   Fusion& fusion_;
   const Device& device_;
-  const Stops stops_;
+  const Materialization materialization_;
   std::vector<std::vector<int>> readers_;
   GroupOrder order_;
   std::vector<Segment> segments_;  // by group

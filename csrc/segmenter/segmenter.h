@@ -1,9 +1,9 @@
 // Cutting a fusion into kernels.
 //
-// Each stop starts as a kernel of its own, so there always is an answer. Neighbours, which feed
-// each other or read the same memory, are then merged wherever a scheduler accepts the two together
-// and expects them to be faster. A kernel merges once a round, so a chain takes log n rounds. Last,
-// small kernels of one size merge though they share nothing, to save their launches.
+// Each materialization point starts as a kernel of its own, so this cannot fail. Neighbours, which
+// feed each other or read the same memory, are then merged wherever a scheduler accepts the two
+// together and expects them to be faster. A kernel merges once a round, so a chain takes log n
+// rounds. Last, small kernels of one size merge though they share nothing, to save their launches.
 #pragma once
 
 #include <string>

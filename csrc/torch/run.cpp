@@ -315,7 +315,8 @@ std::vector<KernelReport> explainCall(std::string_view text, at::TensorList writ
     arguments.tensors[i].data =
         reinterpret_cast<void*>(base + source.storage_offset() * source.itemsize());
   }
-  return call.cached->executable.prepare(arguments.toCall(&target), Executable::Occasion::Foreseen)
+  return call.cached->executable
+      .prepare(arguments.toCall(&target), Executable::Occasion::Precompile)
       ->report();
 }
 

@@ -16,13 +16,14 @@ Layout addScratchBuffer(const FlatFusion& flat, const FlatValue& value, int64_t 
   for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
   Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
   for (const int axis : members(flat.allAxes() & ~value.axes)) layout.strides[axis] = 0;
-  const Expr share = product(sizes);
+  const Expr elements = product(sizes);
   flat.source->buffers.push_back(
-      {.type = value.type, .sizes = {copies, share}, .strides = {share, 1}});
+      {.type = value.type, .sizes = {copies, elements}, .strides = {elements, 1}});
   return layout;
 }
 
-// Makes the first kernel store its share of a reduction, and returns the second's load of that.
+// Makes the first kernel store its partial result of a reduction, and returns the second's load of
+// that.
 using Handover = std::function<std::optional<FlatValue>(int value, FlatFusion& first)>;
 
 // The second kernel has `axes`. It reduces what it is handed, and computes all that follows.
@@ -62,22 +63,22 @@ TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& h
 
 }  // namespace
 
-TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t parts) {
-  // In the second kernel the parts take the place of the outermost reduced axis.
-  const int partAxis = members(axes)[0];
+TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFactor) {
+  // In the second kernel the partial results take the place of the outermost reduced axis.
+  const int splitAxis = members(axes)[0];
   Indices later = flat.axes;
-  later[partAxis] = Expr::index("part", parts);
+  later[splitAxis] = Expr::index("part", splitFactor);
   return divide(flat, later, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
     const FlatValue& value = flat.values[index];
     if (!reducesOver(value, axes)) return std::nullopt;
-    const Layout layout = addScratchBuffer(flat, value, parts);
-    const Expr share = flat.volume(value.axes);
-    first.stores.push_back({index, layout, share});
-    return FlatValue{
-        .op = {.kind = OpKind::Read, .expr = addressOf(layout, later) + later[partAxis] * share},
-        .type = value.type,
-        .buffer = layout.buffer,
-        .axes = value.axes | only(partAxis)};
+    const Layout layout = addScratchBuffer(flat, value, splitFactor);
+    const Expr elements = flat.volume(value.axes);
+    first.stores.push_back({index, layout, elements});
+    return FlatValue{.op = {.kind = OpKind::Read,
+                            .expr = addressOf(layout, later) + later[splitAxis] * elements},
+                     .type = value.type,
+                     .buffer = layout.buffer,
+                     .axes = value.axes | only(splitAxis)};
   });
 }
 
@@ -125,26 +126,26 @@ std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device) {
   }
 }
 
-void placePartials(const Canvas& canvas, const Reference& loops, const Id* part) {
-  for (Tensor* store : canvas.stores()) {
+void placePartials(const ScheduleBuilder& builder, const Reference& loops, const Id* partial) {
+  for (Tensor* store : builder.stores()) {
     if (store->op.kind != OpKind::Partials) continue;
     Domain loop = store->loop;
-    loop.back()->parallel = part->parallel;
-    loop[loops.position(part)] = loop.back();
+    loop.back()->parallel = partial->parallel;
+    loop[loops.position(partial)] = loop.back();
     loop.pop_back();
     store->setLoopDomain(loop);
   }
 }
 
 std::vector<ScheduledKernel> scheduleWithPartials(
-    const FlatFusion& flat, AxisSet axes, int64_t parts, const Device& device,
+    const FlatFusion& flat, AxisSet axes, int64_t splitFactor, const Device& device,
     const std::function<ScheduledKernel(const FlatFusion&)>& first) {
   std::vector<ScheduledKernel> kernels;
-  if (parts == 1) {
+  if (splitFactor == 1) {
     kernels.push_back(first(flat));
     return kernels;
   }
-  const TwoKernels halves = splitAtPartials(flat, axes, parts);
+  const TwoKernels halves = splitAtPartials(flat, axes, splitFactor);
   kernels = propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
   kernels.insert(kernels.begin(), first(halves.first));
   return kernels;

@@ -12,17 +12,17 @@ namespace {
 constexpr int kMostPasses = 16;
 
 // The reduced axes that some later value or store has again.
-AxisSet axesSpreadBack(const FlatFusion& flat) {
+AxisSet axesBroadcastBack(const FlatFusion& flat) {
   std::vector<AxisSet> behind(flat.values.size());
-  AxisSet spread = 0;
+  AxisSet broadcast = 0;
   for (int i = 0; i < count(flat.values); ++i) {
     const FlatValue& value = flat.values[i];
     for (const int operand : value.operands) behind[i] |= behind[operand];
-    spread |= behind[i] & (value.axes | value.reduced);
+    broadcast |= behind[i] & (value.axes | value.reduced);
     behind[i] |= value.reduced;
   }
-  for (const FlatStore& store : flat.stores) spread |= behind[store.value] & store.axes();
-  return spread;
+  for (const FlatStore& store : flat.stores) broadcast |= behind[store.value] & store.axes();
+  return broadcast;
 }
 
 std::vector<bool> afterReducing(const FlatFusion& flat, AxisSet axes) {
@@ -44,7 +44,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
     if (value.reduced != 0) appendUnique(sets, value.reduced);
   }
   if (sets.empty()) return;
-  reductions.spreadsBack = axesSpreadBack(flat);
+  reductions.broadcastBack = axesBroadcastBack(flat);
   const AxisSet innermost = only(count(flat.axes) - 1);
   reductions.main = *std::ranges::min_element(
       sets, {}, [&](AxisSet set) { return std::pair((set & innermost) == 0, std::popcount(set)); });
@@ -63,7 +63,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   if (reductions.across == 0) return;
   FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
   FUSER_REFUSE_UNLESS(
-      (reductions.spreadsBack & reductions.across) == 0 && !reducesAfter(flat, reductions.across),
+      (reductions.broadcastBack & reductions.across) == 0 && !reducesAfter(flat, reductions.across),
       "every block would wait for the column sums");
 }
 
@@ -148,9 +148,9 @@ int64_t fullLoadBytes(const FlatFusion& flat) {
 }
 
 FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reductions,
-                             std::vector<int>& held, Memory heldIn) {
+                             std::vector<int>& persistent, Memory persistentIn) {
   const std::vector<int> pass = earliestPasses(flat);
-  const std::vector<int> loads = std::exchange(held, {});
+  const std::vector<int> loads = std::exchange(persistent, {});
   FlatFusion result{.source = flat.source, .axes = flat.axes, .stores = flat.stores};
   std::map<std::pair<int, int>, int> copies;  // by value and pass, which is -1 if they share it
   const auto copyOf = [&](int value, int wanted) {
@@ -168,8 +168,8 @@ FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reduction
     if (passes.empty()) {
       copies[{i, -1}] = add(value, pass[i]);
     } else if (contains(loads, i)) {
-      held.push_back(copies[{i, -1}] = add(value, passes[0]));
-      for (const int p : heldIn == Memory::Shared ? passes : std::vector<int>{}) {
+      persistent.push_back(copies[{i, -1}] = add(value, passes[0]));
+      for (const int p : persistentIn == Memory::Shared ? passes : std::vector<int>{}) {
         copies[{i, p}] = add({.type = value.type, .operands = {i}, .axes = value.axes}, -1);
       }
     } else {

@@ -10,9 +10,10 @@ namespace fuser {
 struct Reductions {
   AxisSet main = 0;    // reduced first; 0 if nothing is reduced
   AxisSet nested = 0;  // reduced after those, within the same row: group norm's channels
-  AxisSet across = 0;  // the rows that column sums run over, where those ride along
-  // The reduced axes that a result is spread back over, so that the data is needed more than once.
-  AxisSet spreadsBack = 0;
+  AxisSet across = 0;  // the rows, if columns are summed too: a weight's gradient
+  // The reduced axes that a result is broadcast back over, so that the data is needed more than
+  // once.
+  AxisSet broadcastBack = 0;
 
   // A pass is one sweep over the main axes. A reduction's result is known only in the next.
   int passes = 1;
@@ -22,7 +23,7 @@ struct Reductions {
   int carriedBytes = 0;
 
   AxisSet kept(const FlatFusion& flat) const { return flat.allAxes() & ~main & ~nested; }
-  // The main axes that lie inside every kept one: a row is made of runs of these.
+  // The main axes inside every kept one: H and W, if batch norm reduces N, H and W of [N, C, H, W].
   AxisSet innermostRun(const FlatFusion& flat) const;
 };
 
@@ -34,9 +35,9 @@ std::vector<int> fullLoads(const FlatFusion& flat);
 int64_t fullLoadBytes(const FlatFusion& flat);
 
 // The same fusion, in which each pass computes its own copy of what it needs. Only the loads in
-// `held` are shared, through a Copy in each pass if `heldIn` is shared memory. On return `held`
-// has their new numbers.
+// `persistent` are shared, through a Copy in each pass if `persistentIn` is shared memory. On
+// return `persistent` has their new numbers.
 FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reductions,
-                             std::vector<int>& held, Memory heldIn);
+                             std::vector<int>& persistent, Memory persistentIn);
 
 }  // namespace fuser

@@ -22,41 +22,41 @@ bool sumsWholeColumns(const FlatFusion& flat, const Reductions& reductions) {
 }
 
 // Threads that reduce together are fastest as part of a warp, or as whole warps.
-int64_t teamSize(int64_t threads) {
+int64_t groupSize(int64_t threads) {
   return threads <= kWarpSize ? powerOfTwoAtLeast(threads) : roundUp(threads, kWarpSize);
 }
 
 // In shared memory, neighbouring threads keep neighbouring vectors.
-void holdInShared(Tensor& load, int threadPosition) {
+void persistInShared(Tensor& load, int threadPosition) {
   Domain allocation = load.loop;
   if (threadPosition >= 0) {
-    const bool hasLane = load.loop.back()->parallel == Parallel::Vectorize;
+    const bool isVectorized = load.loop.back()->parallel == Parallel::Vectorize;
     std::rotate(allocation.begin() + threadPosition, allocation.begin() + threadPosition + 1,
-                allocation.end() - (hasLane ? 1 : 0));
+                allocation.end() - (isVectorized ? 1 : 0));
   }
   load.setAllocationDomain(allocation);
 }
 
 // The loops along a row, from the outermost.
 struct ColumnLoops {
-  Id* part = nullptr;
-  Id* rank = nullptr;
+  Id* partial = nullptr;
+  Id* clusterRank = nullptr;
   Id* thread = nullptr;
   Id* step = nullptr;
   Id* wholeStep = nullptr;
   Id* unroll = nullptr;
   Id* wholeVector = nullptr;
-  Id* lane = nullptr;
+  Id* element = nullptr;
 
   std::vector<Reference::Axis> after(std::vector<Reference::Axis> outer) const {
-    outer.insert(outer.end(), {{part, Parallel::BlockY},
-                               {rank, Parallel::Cluster},
+    outer.insert(outer.end(), {{partial, Parallel::BlockY},
+                               {clusterRank, Parallel::Cluster},
                                {thread, Parallel::ThreadX},
                                {step},
                                {wholeStep, Parallel::Unswitch},
                                {unroll},
                                {wholeVector, Parallel::Unswitch},
-                               {lane}});
+                               {element}});
     return outer;
   }
 };
@@ -71,22 +71,23 @@ ColumnLoops splitColumns(Reference& loops, Id*& rows, const Reductions& roles,
     columns = aligned[1];
   }
   ColumnLoops result;
-  Id* team = nullptr;
-  const int64_t ranks = shape.clusterIsNested ? 1 : shape.cluster;
-  std::tie(columns, result.lane) = loops.split(columns, shape.vector);
-  std::tie(result.unroll, team) = loops.split(
-      columns, ranks * shape.threadsX, shape.streams ? std::nullopt : std::optional(shape.unroll));
-  std::tie(result.rank, result.thread) = loops.split(team, shape.threadsX);
+  Id* group = nullptr;
+  const int64_t clusterBlocks = shape.clusterIsNested ? 1 : shape.cluster;
+  std::tie(columns, result.element) = loops.split(columns, shape.vector);
+  std::tie(result.unroll, group) =
+      loops.split(columns, clusterBlocks * shape.threadsX,
+                  shape.streams ? std::nullopt : std::optional(shape.unroll));
+  std::tie(result.clusterRank, result.thread) = loops.split(group, shape.threadsX);
   if (shape.streams) {
     std::tie(result.step, result.unroll) = loops.split(result.unroll, shape.unroll);
-    std::tie(result.step, result.part) = loops.split(result.step, shape.parts);
+    std::tie(result.step, result.partial) = loops.split(result.step, shape.splitFactor);
   }
   // Only the ends of a shifted row need a test for each element. One test is made for each step,
-  // or for each vector of a row that is held.
+  // or for each vector of a persistent row.
   if (Id*& tested = shape.streams ? result.step : result.unroll; shape.align && tested != nullptr) {
-    const Domain parts = loops.derive({.kind = TransformKind::Split, .factor = 1}, {tested});
-    tested = parts[0];
-    (shape.streams ? result.wholeStep : result.wholeVector) = parts[1];
+    const Domain halves = loops.derive({.kind = TransformKind::Split, .factor = 1}, {tested});
+    tested = halves[0];
+    (shape.streams ? result.wholeStep : result.wholeVector) = halves[1];
   }
   return result;
 }
@@ -114,19 +115,19 @@ RowLoops mergeRows(Reference& loops, const FlatFusion& flat, const Reductions& r
 }
 
 void splitRows(Reference& loops, RowLoops& rows, const Reductions& roles, const RowShape& shape) {
-  const bool persists = roles.across != 0;
-  if (persists && shape.align) {
-    std::tie(rows.step, rows.block) = loops.split(rows.block, shape.parts);
+  const bool sumsColumns = roles.across != 0;
+  if (sumsColumns && shape.align) {
+    std::tie(rows.step, rows.block) = loops.split(rows.block, shape.splitFactor);
     std::tie(rows.step, rows.thread) = loops.split(rows.step, shape.threadsY);
   } else if (roles.nested == 0) {
     std::tie(rows.block, rows.thread) = loops.split(rows.block, shape.threadsY);
-    if (persists) std::tie(rows.step, rows.block) = loops.split(rows.block, shape.parts);
+    if (sumsColumns) std::tie(rows.step, rows.block) = loops.split(rows.block, shape.splitFactor);
   }
 }
 
-void scheduleStaging(const StagedRows& staged, Canvas& canvas, const FlatFusion& flat,
+void scheduleStaging(const StagedRows& staged, ScheduleBuilder& builder, const FlatFusion& flat,
                      const Reductions& roles, const RowShape& shape) {
-  Reference loops = canvas.reference();
+  Reference loops = builder.reference();
   RowLoops rows = mergeRows(loops, flat, roles);
   splitRows(loops, rows, roles, shape);
   const Parallel block = roles.across != 0 ? Parallel::BlockY : Parallel::BlockX;
@@ -136,66 +137,67 @@ void scheduleStaging(const StagedRows& staged, Canvas& canvas, const FlatFusion&
 
 ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
                               const RowShape& shape) {
-  std::vector<int> held = shape.streams ? std::vector<int>{} : fullLoads(whole);
-  const FlatFusion flat =
-      shape.recomputes ? recomputeEachPass(whole, analyzeReductions(whole), held, shape.heldIn)
-                       : whole;
+  std::vector<int> persistent = shape.streams ? std::vector<int>{} : fullLoads(whole);
+  const FlatFusion flat = shape.recomputes ? recomputeEachPass(whole, analyzeReductions(whole),
+                                                               persistent, shape.persistentIn)
+                                           : whole;
 
-  Canvas canvas(flat, shape.scheduler, shape.parts);
-  Reference loops = canvas.reference();
-  const bool persists = roles.across != 0;
+  ScheduleBuilder builder(flat, shape.scheduler, shape.splitFactor);
+  Reference loops = builder.reference();
+  const bool sumsColumns = roles.across != 0;
   RowLoops rows = mergeRows(loops, flat, roles);
   const ColumnLoops columns = splitColumns(loops, rows.block, roles, shape);
   splitRows(loops, rows, roles, shape);
   std::optional<StagedRows> staged;
-  if (shape.staging) staged.emplace(canvas, flat);
+  if (shape.staging) staged.emplace(builder, flat);
   const auto [nestedRest, nestedThread] = loops.split(loops.merge(roles.nested), shape.threadsY);
-  const auto [nestedStep, nestedRank] =
+  const auto [nestedStep, nestedClusterRank] =
       loops.split(nestedRest, shape.clusterIsNested ? shape.cluster : 1);
   loops.order(columns.after({{rows.batch, Parallel::BlockX},
-                             {rows.block, persists ? Parallel::BlockY : Parallel::BlockX},
+                             {rows.block, sumsColumns ? Parallel::BlockY : Parallel::BlockX},
                              {staged ? rows.step : nullptr},
                              {rows.thread, Parallel::ThreadY},
                              {staged ? nullptr : rows.step},
-                             {nestedRank, Parallel::Cluster},
+                             {nestedClusterRank, Parallel::Cluster},
                              {nestedThread, Parallel::ThreadY},
                              {nestedStep}}));
 
-  std::vector<Tensor*> early = shape.streams ? canvas.loads() : std::vector<Tensor*>{};
-  for (const int value : held) {
-    canvas.value(value)->prefetches = shape.prefetches;
-    Tensor* load = staged ? staged->scalarsOf(canvas.value(value)) : canvas.value(value);
-    load->memory = shape.heldIn;
+  std::vector<Tensor*> early = shape.streams ? builder.loads() : std::vector<Tensor*>{};
+  for (const int value : persistent) {
+    builder.value(value)->prefetches = shape.prefetches;
+    Tensor* load = staged ? staged->scalarsOf(builder.value(value)) : builder.value(value);
+    load->memory = shape.persistentIn;
     load->staysPacked = shape.recomputes;
-    // All that is held is asked for at the start, not after a barrier.
-    canvas.keepOutside(*load, loops,
-                       {nestedRank, nestedThread, nestedStep, columns.rank, columns.thread});
+    // The persistent buffer is loaded at the start, not after a barrier.
+    builder.keepOutside(
+        *load, loops,
+        {nestedClusterRank, nestedThread, nestedStep, columns.clusterRank, columns.thread});
     early.push_back(load);
   }
   loops.applyTo(
-      canvas.tensors([&](const Tensor& tensor) { return !staged || !staged->moves(tensor); }));
-  if (staged) scheduleStaging(*staged, canvas, flat, roles, shape);
+      builder.tensors([&](const Tensor& tensor) { return !staged || !staged->moves(tensor); }));
+  if (staged) scheduleStaging(*staged, builder, flat, roles, shape);
   loops.mark(early, columns.unroll, Parallel::Unroll);
   if (!shape.streams) loops.mark(early, nestedStep, Parallel::Unroll);
-  loops.mark(canvas.accesses(), columns.lane, Parallel::Vectorize);
+  loops.mark(builder.accesses(), columns.element, Parallel::Vectorize);
   // These divide or rescale once for a whole vector.
   const auto takesVectors = [](const Tensor& tensor) {
     return tensor.op.kind == OpKind::Reduce && tensor.operands[0]->type.tuple == Tuple::None &&
            (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
            !tensor.loop.empty() && tensor.loop.back()->isReduction();
   };
-  loops.mark(canvas.tensors(takesVectors), columns.lane, Parallel::Vectorize);
+  loops.mark(builder.tensors(takesVectors), columns.element, Parallel::Vectorize);
   for (Tensor* load : early) {
-    if (load->memory == Memory::Shared) holdInShared(*load, loops.position(columns.thread));
+    if (load->memory == Memory::Shared) persistInShared(*load, loops.position(columns.thread));
   }
-  if (persists && shape.align) {
-    for (Tensor* store : canvas.stores()) {
+  if (sumsColumns && shape.align) {
+    for (Tensor* store : builder.stores()) {
       if (store->op.kind == OpKind::Partials) placeShiftedPartials(*store, roles, shape);
     }
   } else {
-    placePartials(canvas, loops, persists ? rows.block : columns.part);
+    placePartials(builder, loops, sumsColumns ? rows.block : columns.partial);
   }
-  return canvas.finish(shape.minimumBlocks);
+  return builder.finish(shape.minimumBlocks);
 }
 
 }  // namespace
@@ -223,7 +225,7 @@ bool coverRow(const Cover& cover, RowShape& shape) {
   const int64_t fewestRows = shape.staging ? shape.staging->multiple : 1;
   double best = INFINITY;
   for (int64_t unroll = 1; unroll <= cover.mostUnroll; ++unroll) {
-    const int64_t threads = teamSize(
+    const int64_t threads = groupSize(
         std::max(ceilDiv(cover.vectors, unroll), std::min(cover.vectors, shape.fewestThreads)));
     if (threads * fewestRows > cover.mostThreads || ceilDiv(cover.vectors, threads) != unroll)
       continue;
@@ -250,7 +252,7 @@ std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape
                                           const Device& device) {
   const Reductions roles = analyzeReductions(flat);
   return scheduleWithPartials(
-      flat, roles.across != 0 ? roles.across : roles.main, shape.parts, device,
+      flat, roles.across != 0 ? roles.across : roles.main, shape.splitFactor, device,
       [&](const FlatFusion& first) { return scheduleFirst(first, roles, shape); });
 }
 

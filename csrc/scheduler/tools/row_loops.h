@@ -1,7 +1,7 @@
 // The loops of a kernel that reduces along rows, for both schedulers that make one.
 //
 //   [batches: blocks] [rows: blocks, threads y, serial] [nested: cluster, threads y, serial]
-//   [columns: parts, cluster, threads x, steps, unroll, vector]
+//   [columns: split, cluster, threads x, steps, unroll, vector]
 //
 // Most of these are absent from any one kernel.
 #pragma once
@@ -28,10 +28,10 @@ struct RowShape {
   int64_t threadsY = 1;
   bool clusterIsNested = false;
   // Blocks that leave partial results: along a row, or if there are column sums, across the rows.
-  int64_t parts = 1;
+  int64_t splitFactor = 1;
 
-  Memory heldIn = Memory::Local;  // the full-size loads, unless the row streams
-  bool recomputes = false;        // each pass starts again from those
+  Memory persistentIn = Memory::Local;  // the full-size loads, unless the row streams
+  bool recomputes = false;              // each pass starts again from those
   bool prefetches = false;
   int minimumBlocks = 0;
 };

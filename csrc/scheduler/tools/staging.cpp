@@ -39,11 +39,11 @@ std::optional<Staging> planStaging(const FlatFusion& flat, const Traffic& traffi
   return Staging{multiple, most};
 }
 
-StagedRows::StagedRows(Canvas& canvas, const FlatFusion& flat)
-    : canvas_(canvas), vector_(Traffic(flat).fullVector()) {
-  auto nextStore = canvas.stores().begin();
+StagedRows::StagedRows(ScheduleBuilder& builder, const FlatFusion& flat)
+    : builder_(builder), vector_(Traffic(flat).fullVector()) {
+  auto nextStore = builder.stores().begin();
   for (const Access& access : flat.accesses()) {
-    Tensor* tensor = access.isStore ? *nextStore++ : canvas.value(access.value);
+    Tensor* tensor = access.isStore ? *nextStore++ : builder.value(access.value);
     if (!isRun(flat, access, vector_)) continue;
     movers_.push_back(tensor);
     if (access.isStore) {
@@ -67,21 +67,21 @@ bool StagedRows::moves(const Tensor& tensor) const { return contains(movers_, &t
 
 void StagedRows::schedule(Reference& loops, const Run& run, int64_t threadsX,
                           int64_t threadsY) const {
-  const auto [vectors, lane] = loops.split(loops.merge({run.row, run.column}), vector_);
+  const auto [vectors, element] = loops.split(loops.merge({run.row, run.column}), vector_);
   const auto [rest, threadX] = loops.split(vectors, threadsX);
   const auto [unroll, threadY] = loops.split(rest, threadsY);
   std::vector<Reference::Axis> order = run.outer;
   order.insert(order.end(),
-               {{threadY, Parallel::ThreadY}, {threadX, Parallel::ThreadX}, {unroll}, {lane}});
+               {{threadY, Parallel::ThreadY}, {threadX, Parallel::ThreadX}, {unroll}, {element}});
   loops.order(order);
   loops.applyTo(movers_);
   loops.mark(movers_, unroll, Parallel::Unroll);
-  loops.mark(movers_, lane, Parallel::Vectorize);
+  loops.mark(movers_, element, Parallel::Vectorize);
 
   Domain layout;
   for (const Reference::Axis& axis : run.outer) layout.push_back(axis.id);
   appendAll(layout, Domain{run.row, run.column});
-  const IdGraph exact = buildGraph(canvas_.fusion(), Mapping::Exact);
+  const IdGraph exact = buildGraph(builder_.fusion(), Mapping::Exact);
   for (Tensor* tile : tiles_) {
     Domain allocation = idsLike(*tile, layout, exact);
     std::erase(allocation, nullptr);

@@ -1,12 +1,12 @@
 // Short rows of odd width, by way of shared memory.
 //
-// No row starts at a vector, but the rows of one block together are a run that does. The block
-// moves that run in whole vectors, and each row's threads take their scalars from shared memory.
+// A row of 49 floats does not start at a multiple of 16 bytes, but each run of 4 rows does. A block
+// moves such runs in whole vectors, and each row's threads take their scalars from shared memory.
 #pragma once
 
 #include <vector>
 
-#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/schedule_builder.h"
 #include "scheduler/tools/traffic.h"
 
 namespace fuser {
@@ -22,8 +22,8 @@ std::optional<Staging> planStaging(const FlatFusion& flat, const Traffic& traffi
 
 class StagedRows {
  public:
-  // Adds the copies to the canvas.
-  StagedRows(Canvas& canvas, const FlatFusion& flat);
+  // Adds the copies to the builder.
+  StagedRows(ScheduleBuilder& builder, const FlatFusion& flat);
 
   // What the rows' threads read in place of this load.
   Tensor* scalarsOf(Tensor* load) const;
@@ -39,7 +39,7 @@ class StagedRows {
   void schedule(Reference& loops, const Run& run, int64_t threadsX, int64_t threadsY) const;
 
  private:
-  Canvas& canvas_;
+  ScheduleBuilder& builder_;
   int vector_;
   std::vector<Tensor*> movers_;
   std::vector<Tensor*> tiles_;

@@ -106,8 +106,8 @@ int Traffic::vectorElements(AxisSet axes) const {
   const int most =
       static_cast<int>(std::min<int64_t>(fullVector(), powerOfTwoAtMost(flat_.estimate(axes))));
   for (int width = most; width > 1; width /= 2) {
-    const Expr lane = Expr::index("lane", width);
-    Expr rest = Expr::index("lanes", ceilDiv(flat_.volume(axes), width)) * width + lane;
+    const Expr element = Expr::index("element", width);
+    Expr rest = Expr::index("vectors", ceilDiv(flat_.volume(axes), width)) * width + element;
     Indices at = flat_.axes;
     for (auto axis = merged.rbegin(); axis != merged.rend(); ++axis) {
       at[*axis] = *axis == merged[0] ? rest : rest % flat_.extent(*axis);
@@ -123,7 +123,7 @@ int Traffic::vectorElements(AxisSet axes) const {
       }
       const Buffer& buffer = flat_.source->buffers[access.buffer];
       const Expr address = substitute(access.address, flat_.axes, at);
-      const bool whole = vectorWidth(address, lane, buffer.type, buffer.alignment) == width;
+      const bool whole = vectorWidth(address, element, buffer.type, buffer.alignment) == width;
       // A thread's scalar loads share cache lines; its scalar stores each touch a whole sector.
       balance += whole ? access.bytes : -access.bytes * (access.isStore ? 4 : 1);
     }

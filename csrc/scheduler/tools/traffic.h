@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 #include "support/device.h"
 
 namespace fuser {
@@ -17,11 +17,11 @@ class Traffic {
   int64_t bytes() const { return readBytes_ + writtenBytes_; }
   int64_t readBytes() const { return readBytes_; }
   int elementBytes(const Access& access) const;
-  // Whether it is one of those that decide the time, as a weight or a row's statistic is not.
+  // Whether it is large enough to decide the time. A bias or a row's statistic is not.
   bool isHeavy(const Access& access) const;
   // The axis along which its elements are adjacent, or -1.
   int unitAxis(const Access& access) const;
-  // Whether it is heavy, and threads along the innermost axis would cross the order of its memory.
+  // Whether it is heavy, and threads along the innermost axis would not coalesce.
   bool isScattered(const Access& access) const;
 
   // How many elements a thread should take at once along the merged `axes`. It fills 16 bytes of

@@ -1,4 +1,4 @@
-#include "segmenter/overwriting.h"
+#include "flat/overwriting.h"
 
 #include "support/containers.h"
 

@@ -1,8 +1,8 @@
-#include "passes/placement.h"
+#include "flat/axis_mapping.h"
 
 #include <deque>
 
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -31,9 +31,9 @@ int resizedAxis(const Tensor& tensor) {
                                                                              : -1;
 }
 
-Indices operandPlace(const Tensor& consumer, int operand, const Indices& place) {
+Indices operandIndices(const Tensor& consumer, int operand, const Indices& mapped) {
   const Tensor& producer = *consumer.operands[operand];
-  Indices indices = operandElement(consumer, operand, place).indices;
+  Indices indices = operandElement(consumer, operand, mapped).indices;
   const std::vector<int> axes = rootAxes(consumer, operand);
   for (int i = 0; i < producer.rank(); ++i) {
     if (axes[i] < 0 || i == resizedAxis(consumer) || producer.extent(i) == 1)
@@ -42,17 +42,17 @@ Indices operandPlace(const Tensor& consumer, int operand, const Indices& place) 
   return indices;
 }
 
-Indices consumerPlace(const Tensor& consumer, int operand, Indices place) {
+Indices consumerIndices(const Tensor& consumer, int operand, Indices mapped) {
   const Tensor& producer = *consumer.operands[operand];
   for (int i = 0; i < producer.rank(); ++i) {
-    if (producer.extent(i) == 1) place[i] = 0;
+    if (producer.extent(i) == 1) mapped[i] = 0;
   }
-  if (isRearrangement(consumer)) return viewElement(consumer, place);
+  if (isRearrangement(consumer)) return viewElement(consumer, mapped);
   Indices indices(consumer.rank(), unknown());
   const std::vector<int> axes = rootAxes(consumer, operand);
   for (int i = 0; i < producer.rank(); ++i) {
     if (axes[i] >= 0 && i != resizedAxis(consumer) && producer.extent(i) != 1) {
-      indices[axes[i]] = place[i];
+      indices[axes[i]] = mapped[i];
     }
   }
   return indices;
@@ -60,102 +60,102 @@ Indices consumerPlace(const Tensor& consumer, int operand, Indices place) {
 
 }  // namespace
 
-Placement::Placement(const std::vector<const Tensor*>& cone,
-                     const std::function<bool(const Tensor*)>& computed,
-                     const std::vector<const Tensor*>& anchors)
-    : anchors_(anchors) {
-  for (const Tensor* tensor : cone) {
-    Indices& place = places_[tensor];
-    for (const Id* id : tensor->logical) place.push_back(id->isBroadcast() ? 0 : unknown());
+AxisMapping::AxisMapping(const std::vector<const Tensor*>& subgraph,
+                         const std::function<bool(const Tensor*)>& computed,
+                         const std::vector<const Tensor*>& outputs)
+    : outputs_(outputs) {
+  for (const Tensor* tensor : subgraph) {
+    Indices& mapped = mapped_[tensor];
+    for (const Id* id : tensor->logical) mapped.push_back(id->isBroadcast() ? 0 : unknown());
     if (!computed(tensor)) continue;
     for (const Tensor* operand : tensor->operands) {
       producers_[tensor].push_back(operand);
       consumers_[operand].push_back(tensor);
     }
   }
-  Sizes& sizes = anchors[0]->fusion.sizes;
-  const Tensor* largest = anchors[0];
-  for (const Tensor* anchor : anchors) {
-    if (sizes.isLess(volume(largest), volume(anchor))) largest = anchor;
+  Sizes& sizes = outputs[0]->fusion.sizes;
+  const Tensor* largest = outputs[0];
+  for (const Tensor* output : outputs) {
+    if (sizes.isLess(volume(largest), volume(output))) largest = output;
   }
-  Indices place;
+  Indices mapped;
   for (const Id* id : largest->logical) {
-    place.push_back(newAxis(id->extent));
-    if (!place.back().isConstant()) axes_.push_back(place.back());
+    mapped.push_back(newAxis(id->extent));
+    if (!mapped.back().isConstant()) axes_.push_back(mapped.back());
   }
-  places_[largest] = place;
-  if (anchors.size() > 1) spread(largest);
-  for (const Tensor* anchor : anchors) guessRest(anchor);
-  std::erase_if(places_, [&](const auto& entry) { return !contains(anchors, entry.first); });
+  mapped_[largest] = mapped;
+  if (outputs.size() > 1) propagate(largest);
+  for (const Tensor* output : outputs) guessRest(output);
+  std::erase_if(mapped_, [&](const auto& entry) { return !contains(outputs, entry.first); });
   FUSER_SUPPORTED(count(axes_) <= kMaxAxes, "a tensor has more than ", kMaxAxes, " axes");
   while (refine()) {
   }
 }
 
-Expr Placement::newAxis(const Expr& extent) { return Expr::index(str("p", made_++), extent); }
+Expr AxisMapping::newAxis(const Expr& extent) { return Expr::index(str("p", made_++), extent); }
 
-// Fills in what the tensor's place lacks. Says whether there was something.
-bool Placement::offer(const Tensor* tensor, const Indices& indices) {
-  Indices& place = places_.at(tensor);
+// Fills in the tensor's indices that are still unknown. Says whether there was something.
+bool AxisMapping::offer(const Tensor* tensor, const Indices& indices) {
+  Indices& mapped = mapped_.at(tensor);
   bool changed = false;
-  for (int i = 0; i < count(place); ++i) {
-    if (place[i] != unknown() || dependsOn(indices[i], unknown()) ||
+  for (int i = 0; i < count(mapped); ++i) {
+    if (mapped[i] != unknown() || dependsOn(indices[i], unknown()) ||
         indices[i].size() > kLargestIndex) {
       continue;
     }
-    place[i] = indices[i];
+    mapped[i] = indices[i];
     changed = true;
   }
   return changed;
 }
 
-void Placement::spread(const Tensor* start) {
-  // A tensor that is only read can be read in any number of ways, so it is the last to be asked.
+void AxisMapping::propagate(const Tensor* start) {
+  // A tensor that is only read can be read in any number of ways, so it is visited last.
   std::deque<const Tensor*> queue = {start};
   std::deque<const Tensor*> reads;
   const auto pass = [&](const Tensor* tensor, const Indices& indices) {
     if (offer(tensor, indices)) (producers_.contains(tensor) ? queue : reads).push_back(tensor);
   };
-  const auto open = [&](const Tensor* tensor) { return contains(places_.at(tensor), unknown()); };
+  const auto open = [&](const Tensor* tensor) { return contains(mapped_.at(tensor), unknown()); };
   while (!queue.empty() || !reads.empty()) {
     std::deque<const Tensor*>& next = queue.empty() ? reads : queue;
     const Tensor* tensor = next.front();
     next.pop_front();
-    const Indices place = places_.at(tensor);
+    const Indices mapped = mapped_.at(tensor);
     for (int i = 0; producers_.contains(tensor) && i < count(tensor->operands); ++i) {
-      if (open(tensor->operands[i])) pass(tensor->operands[i], operandPlace(*tensor, i, place));
+      if (open(tensor->operands[i])) pass(tensor->operands[i], operandIndices(*tensor, i, mapped));
     }
     for (const Tensor* consumer : consumers_[tensor]) {
       if (!open(consumer)) continue;
-      pass(consumer, consumerPlace(*consumer, indexOf(consumer->operands, tensor), place));
+      pass(consumer, consumerIndices(*consumer, indexOf(consumer->operands, tensor), mapped));
     }
   }
 }
 
-// Any unused axis of the right extent is a correct place, if perhaps not the fastest.
-void Placement::guessRest(const Tensor* anchor) {
-  Indices& place = places_.at(anchor);
-  if (!contains(place, unknown())) return;
-  for (int i = count(place) - 1; i >= 0; --i) {
-    if (place[i] != unknown()) continue;
-    place[i] = freeAxis(place, anchor->logical[i]->extent, anchor->fusion.sizes);
+// Any unused axis of the right extent is correct, if perhaps not the fastest.
+void AxisMapping::guessRest(const Tensor* output) {
+  Indices& mapped = mapped_.at(output);
+  if (!contains(mapped, unknown())) return;
+  for (int i = count(mapped) - 1; i >= 0; --i) {
+    if (mapped[i] != unknown()) continue;
+    mapped[i] = freeAxis(mapped, output->logical[i]->extent, output->fusion.sizes);
   }
-  spread(anchor);
+  propagate(output);
 }
 
-Expr Placement::freeAxis(const Indices& place, const Expr& extent, Sizes& sizes) {
+Expr AxisMapping::freeAxis(const Indices& mapped, const Expr& extent, Sizes& sizes) {
   while (true) {
     Indices parts;  // of the free axes that are a multiple of the extent
     Expr elements = 1;
     for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
       const Expr limit = axis->limit().value_or(1);
       elements = elements * limit;
-      if (std::ranges::any_of(place, [&](const Expr& index) { return dependsOn(index, *axis); }))
+      if (std::ranges::any_of(mapped, [&](const Expr& index) { return dependsOn(index, *axis); }))
         continue;
       if (limit == extent) return *axis;
       if (const auto rest = exactQuotient(limit, extent)) parts = {*axis / *rest};
     }
-    // It may be what is left of an axis that the place has only a part of. To save a launch, it may
+    // It may be what is left of an axis that `mapped` has only a part of. To save a launch, it may
     // also be a part of any axis: 8 key heads then go along with 32 query heads.
     FUSER_REFUSE_UNLESS(
         refine() || (!parts.empty() && sizes.isLess(elements, kFewElements) && refine(parts)),
@@ -163,7 +163,7 @@ Expr Placement::freeAxis(const Indices& place, const Expr& extent, Sizes& sizes)
   }
 }
 
-bool Placement::refine(const std::vector<Expr>& uses) {
+bool AxisMapping::refine(const std::vector<Expr>& formulas) {
   std::unordered_map<Expr, Expr> divisors;
   const auto look = [&](const Expr& part) {
     if (part.kind() != Expr::Kind::Div && part.kind() != Expr::Kind::Mod) return;
@@ -175,9 +175,9 @@ bool Placement::refine(const std::vector<Expr>& uses) {
     if (outer && outer->range().high > 1 && divisor.range().high > 1)
       divisors.emplace(axis, divisor);
   };
-  for (const Expr& use : uses) visit(use, look);
-  for (const Tensor* anchor : anchors_) {
-    for (const Expr& index : of(anchor)) visit(index, look);
+  for (const Expr& use : formulas) visit(use, look);
+  for (const Tensor* output : outputs_) {
+    for (const Expr& index : of(output)) visit(index, look);
   }
   if (divisors.empty() || count(axes_) + count(divisors) > kMaxAxes) return false;
 
@@ -195,20 +195,20 @@ bool Placement::refine(const std::vector<Expr>& uses) {
     appendAll(refined, Indices{outer, inner});
     values.push_back(outer * found->second + inner);
   }
-  for (auto& [tensor, place] : places_) {
-    for (Expr& index : place) index = substitute(index, axes_, values);
+  for (auto& [tensor, mapped] : mapped_) {
+    for (Expr& index : mapped) index = substitute(index, axes_, values);
   }
   std::erase(refined, Expr(0));
   axes_ = refined;
   return true;
 }
 
-void Placement::requireOneToOne() const {
-  for (const Tensor* anchor : anchors_) {
+void AxisMapping::requireOneToOne() const {
+  for (const Tensor* output : outputs_) {
     Indices used;
-    for (int i = 0; i < anchor->rank(); ++i) {
+    for (int i = 0; i < output->rank(); ++i) {
       // The index must be a number written with axes for digits.
-      Expr rest = of(anchor)[i];
+      Expr rest = of(output)[i];
       Expr span = 1;
       while (rest != 0) {
         const auto digit = std::ranges::find_if(axes_, [&](const Expr& axis) {
@@ -221,7 +221,7 @@ void Placement::requireOneToOne() const {
         rest = rest - *digit * span;
         span = span * digit->limit().value_or(1);
       }
-      FUSER_REFUSE_UNLESS(anchor->fusion.sizes.isEqual(span, anchor->logical[i]->extent),
+      FUSER_REFUSE_UNLESS(output->fusion.sizes.isEqual(span, output->logical[i]->extent),
                           "their shapes do not line up");
     }
   }

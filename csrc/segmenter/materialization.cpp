@@ -1,4 +1,4 @@
-#include "segmenter/stops.h"
+#include "segmenter/materialization.h"
 
 #include <map>
 #include <unordered_set>
@@ -18,7 +18,7 @@ constexpr int64_t kFewCopies = 8;  // one thread makes them all, from a value th
 constexpr int64_t kLargeCat = int64_t{1} << 20;  // elements
 constexpr int64_t kLongPart = 256;               // elements in a row
 
-// What it takes to compute one element of a tensor from stops and inputs.
+// What it takes to compute one element of a tensor from materialization points and inputs.
 struct Formula {
   int64_t length = 1;
   int64_t instructions = 0;
@@ -28,20 +28,20 @@ struct Formula {
 };
 
 // How often each element of a tensor is used.
-enum class Spread : uint8_t { Once, FewCopies, Widely };
+enum class Reuse : uint8_t { Once, FewCopies, Widely };
 
-Spread spreadBy(const Tensor& consumer, const Tensor& operand) {
+Reuse reuseBy(const Tensor& consumer, const Tensor& operand) {
   const OpKind kind = consumer.op.kind;
   const bool grows = (kind == OpKind::Math || kind == OpKind::Expand) &&
                      std::ranges::count_if(consumer.logical, std::not_fn(&Id::isBroadcast)) >
                          operand.rank() - std::ranges::count(operand.shape(), Expr(1));
-  if (!grows) return Spread::Once;
-  if (kind == OpKind::Math) return Spread::Widely;
+  if (!grows) return Reuse::Once;
+  if (kind == OpKind::Math) return Reuse::Widely;
   Expr copies = 1;
   for (int i = 0; i < operand.rank(); ++i) {
     if (operand.extent(i) == 1) copies = copies * consumer.extent(i);
   }
-  return copies.range().high <= kFewCopies ? Spread::FewCopies : Spread::Widely;
+  return copies.range().high <= kFewCopies ? Reuse::FewCopies : Reuse::Widely;
 }
 
 bool widens(const Tensor& tensor) {
@@ -52,15 +52,15 @@ bool widens(const Tensor& tensor) {
 // Whether storing its operand would be at least as good.
 bool passesThrough(const Tensor& tensor) { return isView(tensor.op.kind) || widens(tensor); }
 
-class StopFinder {
+class PointFinder {
  public:
-  explicit StopFinder(Fusion& fusion) : fusion_(fusion) {}
+  explicit PointFinder(Fusion& fusion) : fusion_(fusion) {}
 
-  Stops find() {
+  Materialization find() {
     // From here on each store has a tensor that it can be made from, and the fusion says so.
     for (const Store& store : std::exchange(fusion_.stores, {})) {
       if (fusion_.buffers[store.layout.buffer].role == Buffer::Role::Input) {
-        // A write is a bare copy from a stop. As it reads no input, it can always wait its turn.
+        // A write is a bare copy from a point. As it reads no input, it can always run last.
         Tensor* value = store.tensor->hasLoops() && store.tensor->op.kind < OpKind::Copy
                             ? store.tensor
                             : copy(store.tensor);
@@ -77,11 +77,11 @@ class StopFinder {
     consumers_ = consumersOf(fusion_);
     orders_ = naturalOrders(fusion_);
     formulas_.resize(fusion_.tensorCount());
-    stops_.homes.resize(fusion_.tensorCount());
-    const std::vector<Spread> spread = findSpread(tensors);
-    for (Tensor* tensor : tensors) visit(*tensor, spread[tensor->number]);
+    materialization_.stored.resize(fusion_.tensorCount());
+    const std::vector<Reuse> reuse = findReuse(tensors);
+    for (Tensor* tensor : tensors) visit(*tensor, reuse[tensor->number]);
     addWrites();
-    return std::move(stops_);
+    return std::move(materialization_);
   }
 
  private:
@@ -145,28 +145,28 @@ class StopFinder {
     });
   }
 
-  std::vector<Spread> findSpread(const std::vector<Tensor*>& tensors) const {
-    std::vector<Spread> spread(fusion_.tensorCount());
+  std::vector<Reuse> findReuse(const std::vector<Tensor*>& tensors) const {
+    std::vector<Reuse> reuse(fusion_.tensorCount());
     for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
       const Tensor& consumer = **next;
-      const Spread later = passesThrough(consumer) ? spread[consumer.number] : Spread::Once;
+      const Reuse later = passesThrough(consumer) ? reuse[consumer.number] : Reuse::Once;
       for (const Tensor* operand : consumer.operands) {
-        Spread& widest = spread[operand->number];
-        widest = std::max({widest, later, spreadBy(consumer, *operand)});
+        Reuse& widest = reuse[operand->number];
+        widest = std::max({widest, later, reuseBy(consumer, *operand)});
       }
     }
-    return spread;
+    return reuse;
   }
 
   int64_t bytes(const Tensor& tensor) const {
     return fusion_.sizes.atMost(product(tensor.shape())) * byteSize(tensor.type);
   }
 
-  void visit(Tensor& tensor, Spread spread) {
+  void visit(Tensor& tensor, Reuse reuse) {
     Formula& formula = formulas_[tensor.number];
     const OpKind kind = tensor.op.kind;
     if (kind == OpKind::Input) {
-      stops_.homes[tensor.number] = {tensor.layout};
+      materialization_.stored[tensor.number] = {tensor.layout};
       formula.sources[&tensor] = bytes(tensor);
       return;
     }
@@ -186,20 +186,20 @@ class StopFinder {
       }
     }
     if (kind == OpKind::Reshape && !tensor.transforms.empty()) ++formula.regroupings;
-    if (!isStop(tensor, formula, spread)) return;
+    if (!isPoint(tensor, formula, reuse)) return;
 
     const auto found = results_.find(&tensor);
     if (found != results_.end()) {
-      stops_.homes[tensor.number] = {found->second[0], {addStop({&tensor, found->second})}};
+      materialization_.stored[tensor.number] = {found->second[0],
+                                                {addPoint({&tensor, found->second})}};
     } else {
       addTemporary(tensor);
     }
-    const bool small =
-        kind == OpKind::Reduce || (formula.followsReduction && spread != Spread::Once);
+    const bool small = kind == OpKind::Reduce || (formula.followsReduction && reuse != Reuse::Once);
     formula = {.followsReduction = small, .sources = {{&tensor, bytes(tensor)}}};
   }
 
-  bool isStop(const Tensor& tensor, const Formula& formula, Spread spread) const {
+  bool isPoint(const Tensor& tensor, const Formula& formula, Reuse reuse) const {
     if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
       return true;
     const std::vector<Tensor*>& consumers = consumers_[tensor.number];
@@ -213,8 +213,8 @@ class StopFinder {
       return formulas_[source.first->number].followsReduction;
     });
     if (formula.length > kLongestFormula || statistics > kMostStatistics) return true;
-    if (spread != Spread::Once && !formula.sources.empty() &&
-        (formula.followsReduction || (spread == Spread::Widely && formula.instructions > kCheap))) {
+    if (reuse != Reuse::Once && !formula.sources.empty() &&
+        (formula.followsReduction || (reuse == Reuse::Widely && formula.instructions > kCheap))) {
       return true;
     }
     int64_t sourceBytes = 0;
@@ -240,52 +240,54 @@ class StopFinder {
     const Layout layout{.buffer = count(fusion_.buffers),
                         .strides = denseStrides(shape, orders_[tensor.number])};
     fusion_.buffers.push_back({.type = tensor.type, .sizes = shape, .strides = layout.strides});
-    Stops::Home home{layout};
+    Materialization::Stored stored{layout};
     if (tensor.op.kind == OpKind::Cat && count(tensor.operands) > kFewParts) {
-      home.inParts = true;
+      stored.inParts = true;
       for (const Store& piece : pieces({&tensor, layout})) {
-        home.writers.push_back(addStop({copy(piece.tensor), {piece.layout}}));
+        stored.writers.push_back(addPoint({copy(piece.tensor), {piece.layout}}));
       }
     } else {
-      home.writers = {addStop({.tensor = &tensor, .temporary = layout})};
+      stored.writers = {addPoint({.tensor = &tensor, .temporary = layout})};
     }
-    stops_.homes[tensor.number] = home;
+    materialization_.stored[tensor.number] = stored;
   }
 
-  int addStop(Stop stop) {
-    stops_.homes.resize(fusion_.tensorCount());
-    std::vector<const Tensor*> pending(stop.tensor->operands.begin(), stop.tensor->operands.end());
+  int addPoint(MaterializationPoint point) {
+    materialization_.stored.resize(fusion_.tensorCount());
+    std::vector<const Tensor*> pending(point.tensor->operands.begin(),
+                                       point.tensor->operands.end());
     std::unordered_set<const Tensor*> seen;
     while (!pending.empty()) {
       const Tensor* tensor = pending.back();
       pending.pop_back();
       if (!seen.insert(tensor).second) continue;
-      const std::optional<Stops::Home>& home = stops_.homes[tensor->number];
-      if (!home) {
+      const std::optional<Materialization::Stored>& stored =
+          materialization_.stored[tensor->number];
+      if (!stored) {
         appendAll(pending, tensor->operands);
-      } else if (home->writers.empty()) {
-        stop.inputs.push_back(home->layout.buffer);
+      } else if (stored->writers.empty()) {
+        point.inputs.push_back(stored->layout.buffer);
       } else {
-        appendAll(stop.reads, home->writers);
+        appendAll(point.reads, stored->writers);
       }
     }
-    stops_.list.push_back(std::move(stop));
-    return count(stops_.list) - 1;
+    materialization_.points.push_back(std::move(point));
+    return count(materialization_.points) - 1;
   }
 
   void addWrites() {
     std::unordered_map<int, std::vector<int>> users;
-    for (int i = 0; i < count(stops_.list); ++i) {
-      for (const int input : stops_.list[i].inputs) users[input].push_back(i);
+    for (int i = 0; i < count(materialization_.points); ++i) {
+      for (const int input : materialization_.points[i].inputs) users[input].push_back(i);
     }
     for (const auto& [tensor, layout] : writes_) {
       std::vector<int>& before = users[layout.buffer];
-      before = {addStop({.tensor = tensor, .results = {layout}, .after = before})};
+      before = {addPoint({.tensor = tensor, .results = {layout}, .after = before})};
     }
   }
 
   Fusion& fusion_;
-  Stops stops_;
+  Materialization materialization_;
   std::unordered_map<const Tensor*, std::vector<Layout>> results_;
   std::unordered_set<const Tensor*> forced_;
   std::vector<Store> writes_;
@@ -296,6 +298,6 @@ class StopFinder {
 
 }  // namespace
 
-Stops findStops(Fusion& fusion) { return StopFinder(fusion).find(); }
+Materialization findMaterializationPoints(Fusion& fusion) { return PointFinder(fusion).find(); }
 
 }  // namespace fuser

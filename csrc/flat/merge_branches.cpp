@@ -8,7 +8,7 @@
 #include <array>
 #include <map>
 
-#include "passes/value_builder.h"
+#include "flat/value_builder.h"
 #include "support/containers.h"
 
 namespace fuser {

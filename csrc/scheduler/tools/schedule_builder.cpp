@@ -1,4 +1,4 @@
-#include "scheduler/tools/canvas.h"
+#include "scheduler/tools/schedule_builder.h"
 
 #include <climits>
 
@@ -58,7 +58,7 @@ void Reference::mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel
   }
 }
 
-Canvas::Canvas(const FlatFusion& flat, std::string scheduler, int64_t parts)
+ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler, int64_t parts)
     : flat_(flat),
       kernel_{.scheduler = std::move(scheduler),
               .fusion = std::make_unique<Fusion>(flat.source->sizes)} {
@@ -80,8 +80,8 @@ Canvas::Canvas(const FlatFusion& flat, std::string scheduler, int64_t parts)
   for (const FlatStore& store : flat.stores) addStore(store, parts);
 }
 
-Tensor* Canvas::make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes,
-                     AxisSet reduced) {
+Tensor* ScheduleBuilder::make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes,
+                              AxisSet reduced) {
   Shape shape(flat_.axes.size(), 1);
   for (const int axis : members(axes | reduced)) shape[axis] = flat_.extent(axis);
   if (op.kind == OpKind::Partials) shape.push_back(op.expr);
@@ -94,7 +94,7 @@ Tensor* Canvas::make(Type type, Op op, std::vector<Tensor*> operands, AxisSet ax
   return tensor;
 }
 
-int Canvas::bufferFor(int original) {
+int ScheduleBuilder::bufferFor(int original) {
   if (!contains(kernel_.buffers, original)) {
     kernel_.buffers.push_back(original);
     inputs_.push_back(fusion().addInput(flat_.source->buffers[original]));
@@ -102,12 +102,12 @@ int Canvas::bufferFor(int original) {
   return indexOf(kernel_.buffers, original);
 }
 
-Tensor* Canvas::inputFor(int original) {
+Tensor* ScheduleBuilder::inputFor(int original) {
   const int buffer = bufferFor(original);
   return inputs_[buffer];
 }
 
-void Canvas::addStore(const FlatStore& store, int64_t parts) {
+void ScheduleBuilder::addStore(const FlatStore& store, int64_t parts) {
   Layout layout = store.layout;
   layout.buffer = bufferFor(layout.buffer);
   Op op{.kind = OpKind::Copy};
@@ -123,33 +123,34 @@ void Canvas::addStore(const FlatStore& store, int64_t parts) {
   stores_.push_back(tensor);
 }
 
-Reference Canvas::reference() {
+Reference ScheduleBuilder::reference() {
   return Reference(*make(DType::Bool, {.kind = OpKind::Constant}, {}, flat_.allAxes()));
 }
 
-std::vector<Tensor*> Canvas::tensors(const std::function<bool(const Tensor&)>& wanted) const {
+std::vector<Tensor*> ScheduleBuilder::tensors(
+    const std::function<bool(const Tensor&)>& wanted) const {
   std::vector<Tensor*> result = fusion().sorted();
   std::erase_if(result,
                 [&](const Tensor* tensor) { return !tensor->hasLoops() || !wanted(*tensor); });
   return result;
 }
 
-std::vector<Tensor*> Canvas::tensors() const {
+std::vector<Tensor*> ScheduleBuilder::tensors() const {
   return tensors([](const Tensor&) { return true; });
 }
 
-std::vector<Tensor*> Canvas::loads() const {
+std::vector<Tensor*> ScheduleBuilder::loads() const {
   return tensors([](const Tensor& tensor) { return tensor.op.kind == OpKind::Read; });
 }
 
-std::vector<Tensor*> Canvas::accesses() const {
+std::vector<Tensor*> ScheduleBuilder::accesses() const {
   return tensors([](const Tensor& tensor) {
     return tensor.memory != Memory::Local ||
            (!tensor.operands.empty() && tensor.operands[0]->memory != Memory::Local);
   });
 }
 
-void Canvas::keepOutside(const Tensor& tensor, const Reference& loops, const Domain& ids) {
+void ScheduleBuilder::keepOutside(const Tensor& tensor, const Reference& loops, const Domain& ids) {
   inlineLimits_.resize(fusion().tensorCount(), INT_MAX);
   int& limit = inlineLimits_[tensor.number];
   for (const Id* id : ids) {
@@ -157,7 +158,7 @@ void Canvas::keepOutside(const Tensor& tensor, const Reference& loops, const Dom
   }
 }
 
-ScheduledKernel Canvas::finish(int minimumBlocks) {
+ScheduledKernel ScheduleBuilder::finish(int minimumBlocks) {
   inlineLimits_.resize(fusion().tensorCount(), INT_MAX);
   const std::vector<int> positions =
       furthestInlinePositions(fusion(), Invariants::Hoist, inlineLimits_);

@@ -13,19 +13,19 @@ namespace {
 // The axes of the first stage, or none.
 AxisSet firstAxes(const FlatFusion& flat, const Reductions& reductions) {
   if (reductions.nested == 0) {
-    return reductions.spreadsBack ? 0 : reductions.main & ~reductions.innermostRun(flat);
+    return reductions.broadcastBack ? 0 : reductions.main & ~reductions.innermostRun(flat);
   }
   const auto reducesBoth = [&](const FlatValue& value) {
     return value.reduced == (reductions.main | reductions.nested);
   };
-  const bool isFinal = (reductions.spreadsBack & reductions.nested) == 0;
+  const bool isFinal = (reductions.broadcastBack & reductions.nested) == 0;
   return isFinal && std::ranges::any_of(flat.values, reducesBoth) ? reductions.main : 0;
 }
 
 }  // namespace
 
-std::optional<Proposal> proposeStages(const FlatFusion& flat, const Reductions& reductions,
-                                      const Device& device) {
+std::optional<Proposal> proposeSplitReduction(const FlatFusion& flat, const Reductions& reductions,
+                                              const Device& device) {
   const AxisSet axes = firstAxes(flat, reductions);
   if (axes == 0) return std::nullopt;
   return proposeBoth(splitAtAxes(flat, axes), device);

@@ -1,4 +1,4 @@
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 
 #include "support/containers.h"
 #include "support/text.h"

@@ -1,4 +1,4 @@
-#include "lowering/places.h"
+#include "lowering/access_lowering.h"
 
 #include "support/containers.h"
 #include "support/device.h"
@@ -21,7 +21,7 @@ std::string axisOf(const Tensor& tensor, int depth) {
 
 }  // namespace
 
-Places::Places(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kernel)
+AccessLowering::AccessLowering(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kernel)
     : promotion_(promotion), indexer_(indexer) {
   for (const Tensor* tensor : kernel.fusion->sorted()) {
     if (!tensor->hasLoops()) continue;
@@ -58,7 +58,7 @@ Places::Places(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kerne
   }
 }
 
-Places::Storage Places::storageOf(const Tensor& tensor) const {
+AccessLowering::Storage AccessLowering::storageOf(const Tensor& tensor) const {
   const Nest& nest = promotion_.nest(tensor);
   Storage storage;
   for (Id* id : tensor.allocation.empty() ? nest.ids : tensor.allocation) {
@@ -74,15 +74,15 @@ Places::Storage Places::storageOf(const Tensor& tensor) const {
   return storage;
 }
 
-Expr Places::flatIndex(const Tensor& tensor,
-                       const std::vector<std::optional<Expr>>& indices) const {
+Expr AccessLowering::flatIndex(const Tensor& tensor,
+                               const std::vector<std::optional<Expr>>& indices) const {
   Expr flat = 0;
   const Domain& axes = storage_.at(&tensor).axes;
   for (int i = 0; i < count(axes); ++i) flat = flat * axes[i]->extent + indices[i].value_or(0);
   return flat;
 }
 
-Expr Places::isFirstCopy(const Tensor& tensor) const {
+Expr AccessLowering::isFirstCopy(const Tensor& tensor) const {
   const std::vector<const Loop*>& loops = promotion_.nest(tensor).loops;
   Expr first = 1;
   for (const Parallel hardware : {Parallel::BlockX, Parallel::BlockY, Parallel::Cluster,
@@ -97,23 +97,23 @@ Expr Places::isFirstCopy(const Tensor& tensor) const {
   return first;
 }
 
-Team Places::teamOf(const Tensor& reduction) const {
+ThreadGroup AccessLowering::groupOf(const Tensor& reduction) const {
   const Nest& nest = promotion_.nest(reduction);
-  Team team;
+  ThreadGroup group;
   for (int i = 0; i < count(nest.ids); ++i) {
     if (!nest.ids[i]->isReduction() || nest.loops[i]->isTrivial()) continue;
-    team.alongX |= nest.loops[i]->parallel == Parallel::ThreadX;
-    team.alongY |= nest.loops[i]->parallel == Parallel::ThreadY;
-    team.acrossCluster |= nest.loops[i]->parallel == Parallel::Cluster;
+    group.alongX |= nest.loops[i]->parallel == Parallel::ThreadX;
+    group.alongY |= nest.loops[i]->parallel == Parallel::ThreadY;
+    group.acrossCluster |= nest.loops[i]->parallel == Parallel::Cluster;
   }
-  return team;
+  return group;
 }
 
-Place Places::target(const Tensor& tensor, const Expr& inside) {
+TensorIndex AccessLowering::target(const Tensor& tensor, const Expr& predicate) {
   const Position& position = indexer_.position(tensor);
   if (tensor.memory == Memory::Global) {
     return {&tensor, addressOf(tensor.layout, position.logical),
-            both(both(inside, position.first), isFirstCopy(tensor))};
+            both(both(predicate, position.first), isFirstCopy(tensor))};
   }
   const Nest& nest = promotion_.nest(tensor);
   const Domain& axes = storage_.at(&tensor).axes;
@@ -123,27 +123,27 @@ Place Places::target(const Tensor& tensor, const Expr& inside) {
     indices.push_back(depth >= 0 ? indexer_.index(*nest.loops[depth])
                                  : indexer_.locate(tensor, position.logical, {id}, position)[0]);
   }
-  Place place{&tensor, flatIndex(tensor, indices)};
+  TensorIndex access{&tensor, flatIndex(tensor, indices)};
   if (tensor.memory == Memory::Shared) {
-    place.condition = both(inside, isFirstCopy(tensor));
+    access.condition = both(predicate, isFirstCopy(tensor));
   } else if (!tensor.allocation.empty()) {
-    place.condition = inside;
+    access.condition = predicate;
   } else if (tensor.op.kind == OpKind::Reduce) {
     // An element that is past the end, or visited again, must not count. A whole row that is past
     // the end may: nobody reads its result.
-    for (const Expr& clause : clauses(both(inside, position.first))) {
+    for (const Expr& clause : clauses(both(predicate, position.first))) {
       for (int i = 0; i < count(nest.ids); ++i) {
         if (nest.ids[i]->isReduction() && dependsOn(clause, indexer_.index(*nest.loops[i]))) {
-          place.condition = both(place.condition, clause);
+          access.condition = both(access.condition, clause);
         }
       }
     }
   }
-  return place;
+  return access;
 }
 
-void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
-                              const Indices& logical) {
+void AccessLowering::requireReachable(const Tensor& consumer, const Tensor& producer,
+                                      const Indices& logical) {
   const Nest& nest = promotion_.nest(producer);
   const std::vector<const Loop*>& theirs = promotion_.nest(consumer).loops;
   const auto needed = indexer_.locate(producer, logical, nest.ids, indexer_.position(consumer));
@@ -167,8 +167,8 @@ void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
       continue;
     }
     // A thread or block has a copy of its own, unless more are launched than this loop has.
-    const Expr& inside = indexer_.position(consumer).inside;
-    if (!needed[i] && both(inside, indexer_.takesPart(loop)) == inside) continue;
+    const Expr& predicate = indexer_.position(consumer).predicate;
+    if (!needed[i] && both(predicate, indexer_.takesPart(loop)) == predicate) continue;
     FUSER_CHECK(!isHardware(loop.parallel) && !shared, consumer.name(), " needs an element of ",
                 producer.name(), " that another ",
                 isBlock(loop.parallel)    ? "block"
@@ -184,8 +184,8 @@ void Places::requireReachable(const Tensor& consumer, const Tensor& producer,
       axisOf(producer, producer.inlinePosition));
 }
 
-Place Places::read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
-                   const Expr& condition) {
+TensorIndex AccessLowering::read(const Tensor& consumer, const Tensor& producer,
+                                 const Indices& logical, const Expr& condition) {
   if (producer.op.kind == OpKind::Input)
     return {&producer, addressOf(producer.layout, logical), condition};
   if (!producer.hasLoops()) return {&producer};
@@ -200,13 +200,13 @@ Place Places::read(const Tensor& consumer, const Tensor& producer, const Indices
   return {&producer, index, unwritten ? condition : inRange(index, storage.elements)};
 }
 
-std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) {
+std::vector<Statement> AccessLowering::assign(const Tensor& tensor, const Expr& predicate) {
   const Position& position = indexer_.position(tensor);
   const Op& op = tensor.op;
   std::vector<Statement> statements;
-  Statement assignment{.target = target(tensor, inside)};
+  Statement assignment{.target = target(tensor, predicate)};
   const auto operand = [&](int index, const Element& element) {
-    return read(tensor, *tensor.operands[index], element.indices, both(inside, element.exists));
+    return read(tensor, *tensor.operands[index], element.indices, both(predicate, element.exists));
   };
   const auto elementOf = [&](int index) {
     return operandElementFromRoot(tensor, index, position.root);
@@ -230,7 +230,7 @@ std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) 
 
   if (op.kind == OpKind::Read) {
     assignment.operands = {
-        {tensor.operands[0], formula(op.expr), both(inside, formula(op.condition))}};
+        {tensor.operands[0], formula(op.expr), both(predicate, formula(op.condition))}};
   } else if (op.kind == OpKind::Gather) {
     const Tensor& source = *tensor.operands[0];
     FUSER_CHECK(!source.hasLoops(), tensor.name(), " gathers from ", source.name(),
@@ -244,7 +244,7 @@ std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) 
     for (int i = 0; i < plain; ++i) {
       Element element = elementOf(i);
       if (element.exists == 0) continue;
-      // Block k's share of a reduction is laid out as row k is, the first that it took.
+      // Block k's partial result is laid out as row k is, the first that it took.
       for (int axis = count(element.indices) - 1; op.kind == OpKind::Partials && axis >= 0;
            --axis) {
         if (!tensor.operands[0]->logical[axis]->isReduction()) continue;
@@ -258,7 +258,7 @@ std::vector<Statement> Places::assign(const Tensor& tensor, const Expr& inside) 
   }
   if (op.kind == OpKind::Iota) assignment.formulas = {formula(op.expr)};
   if (op.kind == OpKind::CheckIndex)
-    assignment.formulas = {op.expr, both(inside, formula(op.condition))};
+    assignment.formulas = {op.expr, both(predicate, formula(op.condition))};
   statements.push_back(std::move(assignment));
   return statements;
 }

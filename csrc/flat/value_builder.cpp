@@ -1,4 +1,4 @@
-#include "passes/value_builder.h"
+#include "flat/value_builder.h"
 
 #include <bit>
 

@@ -6,7 +6,7 @@
 
 namespace fuser {
 
-std::optional<Proposal> proposeTurned(const FlatFusion& flat, const Device& device) {
+std::optional<Proposal> proposeTransposeThenReduce(const FlatFusion& flat, const Device& device) {
   const Traffic traffic(flat);
   std::vector<int> loads;
   for (const Access& access : traffic.accesses()) {

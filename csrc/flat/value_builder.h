@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 
 namespace fuser {
 

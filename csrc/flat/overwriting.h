@@ -1,7 +1,7 @@
 // When a kernel may store into memory that it also reads.
 #pragma once
 
-#include "passes/flat_fusion.h"
+#include "flat/flat_fusion.h"
 
 namespace fuser {
 

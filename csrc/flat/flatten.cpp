@@ -1,10 +1,10 @@
-#include "passes/flatten.h"
+#include "flat/flatten.h"
 
 #include <unordered_map>
 #include <unordered_set>
 
-#include "passes/placement.h"
-#include "passes/value_builder.h"
+#include "flat/axis_mapping.h"
+#include "flat/value_builder.h"
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/options.h"
@@ -18,25 +18,25 @@ constexpr int kMostValues = 256;
 constexpr int kMostBuffers = 256;  // their pointers take half of the 4 KiB for parameters
 constexpr int64_t kLargestIndex = 512;
 
-// "What is this tensor at these indices?" Outside `mask` nobody will look at the answer, and the
-// indices may be out of bounds.
-struct Question {
+// A tensor at some indices. Where `mask` fails the value is discarded, and the indices may be out
+// of bounds.
+struct IndexedUse {
   const Tensor* tensor = nullptr;
   Indices at;
   Expr mask = 1;
 
-  bool operator==(const Question&) const = default;
+  bool operator==(const IndexedUse&) const = default;
 };
 
-struct QuestionHash {
-  size_t operator()(const Question& question) const {
-    size_t hash = question.mask.hash() + question.tensor->number;
-    for (const Expr& index : question.at) hash = hash * 31 + index.hash();
+struct IndexedUseHash {
+  size_t operator()(const IndexedUse& use) const {
+    size_t hash = use.mask.hash() + use.tensor->number;
+    for (const Expr& index : use.at) hash = hash * 31 + index.hash();
     return hash;
   }
 };
 
-// Drops the clauses about axes that `at` does not have, so that more questions are equal.
+// Drops the clauses about axes that `at` does not have, so that more uses are equal.
 Expr relevantPart(const Expr& mask, const Indices& at) {
   Expr result = 1;
   for (const Expr& clause : clauses(mask)) {
@@ -54,11 +54,11 @@ Expr relevantPart(const Expr& mask, const Indices& at) {
 
 class Flattener {
  public:
-  Flattener(Fusion& fusion, const std::vector<Store>& stores, const Whereabouts& whereabouts,
-            const Placement& placement, int64_t mostQuestions)
-      : whereabouts_(whereabouts), placement_(placement), mostQuestions_(mostQuestions) {
+  Flattener(Fusion& fusion, const std::vector<Store>& stores, const BufferLookup& bufferOf,
+            const AxisMapping& mapping, int64_t mostUses)
+      : bufferOf_(bufferOf), mapping_(mapping), mostUses_(mostUses) {
     flat_.source = &fusion;
-    flat_.axes = placement.axes();
+    flat_.axes = mapping.axes();
     for (const Store& store : stores) stored_.insert(store.tensor);
     for (const Store& store : stores) addStore(store);
     flat_.prune();
@@ -67,20 +67,20 @@ class Flattener {
   FlatFusion take() { return std::move(flat_); }
 
  private:
-  // A question whose operands are being answered.
+  // A use that waits for the values of its operands.
   struct Pending {
-    Question question;
-    std::vector<int> answers;
-    std::vector<Expr> exists;  // for each answer
-    int asked = 0;
+    IndexedUse use;
+    std::vector<int> values;
+    std::vector<Expr> exists;  // for each value
+    int visited = 0;
   };
 
   void addStore(const Store& store) {
-    Indices at = placement_.of(store.tensor);
+    Indices at = mapping_.of(store.tensor);
     for (int i = 0; i < count(at); ++i) {
       if (store.tensor->extent(i) == 1) at[i] = 0;
     }
-    int value = answer({store.tensor, at});
+    int value = valueOf({store.tensor, at});
     // A store rounds by itself.
     const FlatValue& last = flat_.values[value];
     if (last.op.kind == OpKind::Cast && isNarrowFloat(last.type.dtype) &&
@@ -94,49 +94,49 @@ class Flattener {
     flat_.stores.push_back({value, layout});
   }
 
-  int answer(const Question& first) {
+  int valueOf(const IndexedUse& first) {
     std::vector<Pending> stack = {{first}};
-    while (!answers_.contains(first)) {
+    while (!valueOfUse_.contains(first)) {
       Pending& top = stack.back();
-      if (std::optional<Question> next = nextQuestion(top)) {
+      if (std::optional<IndexedUse> next = nextUse(top)) {
         next->mask = relevantPart(next->mask, next->at);
-        if (const auto found = answers_.find(*next); found != answers_.end()) {
-          top.answers.push_back(found->second);
+        if (const auto found = valueOfUse_.find(*next); found != valueOfUse_.end()) {
+          top.values.push_back(found->second);
         } else {
           stack.push_back({std::move(*next)});
         }
         continue;
       }
-      const int value = conclude(top);
-      answers_.emplace(std::move(top.question), value);
-      FUSER_REFUSE_UNLESS(count(answers_) <= mostQuestions_,
+      const int value = makeValue(top);
+      valueOfUse_.emplace(std::move(top.use), value);
+      FUSER_REFUSE_UNLESS(count(valueOfUse_) <= mostUses_,
                           "the same values would be computed at too many different indices");
       stack.pop_back();
-      if (!stack.empty()) stack.back().answers.push_back(value);
+      if (!stack.empty()) stack.back().values.push_back(value);
     }
-    return answers_.at(first);
+    return valueOfUse_.at(first);
   }
 
-  std::optional<Question> nextQuestion(Pending& pending) {
-    const auto& [tensor, at, mask] = pending.question;
+  std::optional<IndexedUse> nextUse(Pending& pending) {
+    const auto& [tensor, at, mask] = pending.use;
     const int operands = count(tensor->operands);
-    if (pending.asked == 0 && whereabouts_(tensor)) return std::nullopt;
-    while (pending.asked < operands) {
-      // A gather needs its indices before it can ask for its source.
+    if (pending.visited == 0 && bufferOf_(tensor)) return std::nullopt;
+    while (pending.visited < operands) {
+      // A gather needs its indices before it can index its source.
       const bool gathers = tensor->op.kind == OpKind::Gather;
-      const int operand = gathers ? (pending.asked + 1) % operands : pending.asked;
-      ++pending.asked;
+      const int operand = gathers ? (pending.visited + 1) % operands : pending.visited;
+      ++pending.visited;
       const bool reduces = tensor->op.kind == OpKind::Reduce;
-      Element element = operandElement(*tensor, operand, reduces ? placement_.of(tensor) : at);
+      Element element = operandElement(*tensor, operand, reduces ? mapping_.of(tensor) : at);
       const Expr within = reduces ? 1 : both(mask, element.exists);
       if (within == 0) continue;
-      if (gathers && operand == 0) pointAt(*tensor, pending.answers, element.indices);
+      if (gathers && operand == 0) pointAt(*tensor, pending.values, element.indices);
       for (const Expr& index : element.indices) {
-        FUSER_REFUSE_UNLESS(index.size() <= kLargestIndex || mostQuestions_ == INT64_MAX,
+        FUSER_REFUSE_UNLESS(index.size() <= kLargestIndex || mostUses_ == INT64_MAX,
                             "their indices would be too involved");
       }
       pending.exists.push_back(element.exists);
-      return Question{tensor->operands[operand], std::move(element.indices), within};
+      return IndexedUse{tensor->operands[operand], std::move(element.indices), within};
     }
     return std::nullopt;
   }
@@ -155,13 +155,13 @@ class Flattener {
     }
   }
 
-  int conclude(const Pending& pending) {
-    const auto& [tensor, at, mask] = pending.question;
+  int makeValue(const Pending& pending) {
+    const auto& [tensor, at, mask] = pending.use;
     builder_.statement = tensor->statement;
-    if (const std::optional<Layout> layout = whereabouts_(tensor))
+    if (const std::optional<Layout> layout = bufferOf_(tensor))
       return read(*tensor, *layout, at, mask);
     const Op& op = tensor->op;
-    const std::vector<int>& operands = pending.answers;
+    const std::vector<int>& operands = pending.values;
     switch (op.kind) {
       case OpKind::Iota:
         return formula({.op = {.kind = OpKind::Iota, .expr = substitute(op.expr, op.symbols, at)},
@@ -206,13 +206,13 @@ class Flattener {
   }
 
   int reduction(const Tensor& tensor, const Indices& at, const std::vector<int>& operands) {
-    const Indices& place = placement_.of(&tensor);
+    const Indices& own = mapping_.of(&tensor);
     FlatValue value{.op = tensor.op, .type = tensor.type, .operands = operands};
-    for (int i = 0; i < count(place); ++i) {
+    for (int i = 0; i < count(own); ++i) {
       if (tensor.logical[i]->isReduction()) {
-        value.reduced |= flat_.axesOf(place[i]);
+        value.reduced |= flat_.axesOf(own[i]);
       } else {
-        FUSER_REFUSE_UNLESS(at[i] == place[i], "a reduction's result is needed for another row");
+        FUSER_REFUSE_UNLESS(at[i] == own[i], "a reduction's result is needed for another row");
       }
     }
     return builder_.add(std::move(value));
@@ -220,11 +220,11 @@ class Flattener {
 
   int choose(const Tensor& tensor, const Pending& pending) {
     const bool pads = tensor.op.kind == OpKind::Pad;
-    int next = count(pending.answers) - 1;
+    int next = count(pending.values) - 1;
     const bool bare = !pads && next >= 0;
-    int result = bare ? pending.answers[next--] : builder_.constant(tensor.op.value, tensor.type);
+    int result = bare ? pending.values[next--] : builder_.constant(tensor.op.value, tensor.type);
     for (; next >= 0; --next) {
-      const int value = pending.answers[next];
+      const int value = pending.values[next];
       const Expr& exists = pending.exists[next];
       // A masked load gives zero by itself.
       const Op& op = flat_.values[value].op;
@@ -274,56 +274,56 @@ class Flattener {
     return builder_.add(std::move(value));
   }
 
-  const Whereabouts& whereabouts_;
-  const Placement& placement_;
-  const int64_t mostQuestions_;
+  const BufferLookup& bufferOf_;
+  const AxisMapping& mapping_;
+  const int64_t mostUses_;
   FlatFusion flat_;
   ValueBuilder builder_{flat_};
   std::unordered_set<const Tensor*> stored_;
-  std::unordered_map<Question, int, QuestionHash> answers_;
+  std::unordered_map<IndexedUse, int, IndexedUseHash> valueOfUse_;
   std::unordered_map<Expr, int> valueOfSymbol_;
 };
 
-std::vector<const Tensor*> coneOf(const std::vector<Store>& stores,
-                                  const Whereabouts& whereabouts) {
-  std::vector<const Tensor*> cone;
+std::vector<const Tensor*> subgraphOf(const std::vector<Store>& stores,
+                                      const BufferLookup& bufferOf) {
+  std::vector<const Tensor*> subgraph;
   std::unordered_set<const Tensor*> seen;
   const auto enter = [&](const Tensor* tensor) {
-    if (seen.insert(tensor).second) cone.push_back(tensor);
+    if (seen.insert(tensor).second) subgraph.push_back(tensor);
   };
   for (const Store& store : stores) enter(store.tensor);
-  for (int next = 0; next < count(cone); ++next) {
-    if (!whereabouts(cone[next])) std::ranges::for_each(cone[next]->operands, enter);
+  for (int next = 0; next < count(subgraph); ++next) {
+    if (!bufferOf(subgraph[next])) std::ranges::for_each(subgraph[next]->operands, enter);
   }
-  return cone;
+  return subgraph;
 }
 
 }  // namespace
 
-FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Whereabouts& whereabouts,
+FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const BufferLookup& bufferOf,
                    Budget budget) {
-  const std::vector<const Tensor*> cone = coneOf(stores, whereabouts);
-  const auto computed = [&](const Tensor* tensor) { return !whereabouts(tensor); };
-  std::vector<const Tensor*> anchors;
-  for (const Tensor* tensor : cone) {
-    if (tensor->op.kind == OpKind::Reduce && computed(tensor)) anchors.push_back(tensor);
+  const std::vector<const Tensor*> subgraph = subgraphOf(stores, bufferOf);
+  const auto computed = [&](const Tensor* tensor) { return !bufferOf(tensor); };
+  std::vector<const Tensor*> outputs;
+  for (const Tensor* tensor : subgraph) {
+    if (tensor->op.kind == OpKind::Reduce && computed(tensor)) outputs.push_back(tensor);
   }
-  for (const Store& store : stores) appendUnique(anchors, store.tensor);
-  Placement placement(cone, computed, anchors);
+  for (const Store& store : stores) appendUnique(outputs, store.tensor);
+  AxisMapping mapping(subgraph, computed, outputs);
 
   const bool limited = budget == Budget::Limited;
-  const int64_t mostQuestions = limited ? 4 * count(cone) + 256 : INT64_MAX;
+  const int64_t mostUses = limited ? 4 * count(subgraph) + 256 : INT64_MAX;
   FlatFusion flat;
-  std::vector<Expr> uses;
+  std::vector<Expr> formulas;
   do {
-    placement.requireOneToOne();
-    flat = Flattener(fusion, stores, whereabouts, placement, mostQuestions).take();
-    uses.clear();
+    mapping.requireOneToOne();
+    flat = Flattener(fusion, stores, bufferOf, mapping, mostUses).take();
+    formulas.clear();
     for (const FlatValue& value : flat.values) {
-      if (!value.op.expr.isConstant()) uses.push_back(value.op.expr);
-      if (!value.op.condition.isConstant()) uses.push_back(value.op.condition);
+      if (!value.op.expr.isConstant()) formulas.push_back(value.op.expr);
+      if (!value.op.condition.isConstant()) formulas.push_back(value.op.condition);
     }
-  } while (placement.refine(uses));
+  } while (mapping.refine(formulas));
 
   std::unordered_set<int> buffers;
   for (const FlatValue& value : flat.values) buffers.insert(value.buffer);

@@ -8,19 +8,20 @@
 
 namespace fuser {
 
-class Places {
+class AccessLowering {
  public:
   // Fills in the kernel's allocations.
-  Places(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kernel);
+  AccessLowering(const LoopPromotion& promotion, Indexer& indexer, KernelIr& kernel);
 
-  // The statements that compute one element. `inside` stands in for the tensor's inline predicate.
-  std::vector<Statement> assign(const Tensor& tensor, const Expr& inside);
+  // The statements that compute one element. `predicate` stands in for the tensor's inline
+  // predicate.
+  std::vector<Statement> assign(const Tensor& tensor, const Expr& predicate);
 
   // Whether some thread reads from this shared tensor what another wrote. Known once its consumers
   // have been assigned.
   bool crossesThreads(const Tensor& tensor) const { return crossing_.contains(&tensor); }
   // The reduced axes that are spread over threads.
-  Team teamOf(const Tensor& reduction) const;
+  ThreadGroup groupOf(const Tensor& reduction) const;
 
  private:
   struct Storage {
@@ -29,9 +30,9 @@ class Places {
   };
 
   Storage storageOf(const Tensor& tensor) const;
-  Place target(const Tensor& tensor, const Expr& inside);
-  Place read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
-             const Expr& condition);
+  TensorIndex target(const Tensor& tensor, const Expr& predicate);
+  TensorIndex read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
+                   const Expr& condition);
   void requireReachable(const Tensor& consumer, const Tensor& producer, const Indices& logical);
   Expr flatIndex(const Tensor& tensor, const std::vector<std::optional<Expr>>& indices) const;
   // Holds in one of the threads or blocks that compute the same element.

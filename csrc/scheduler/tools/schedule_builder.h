@@ -1,13 +1,14 @@
-// What every scheduler starts from: a flat fusion as tensors, and a reference to draw loops on.
+// What every scheduler starts from: the flat fusion as new tensors, and a reference tensor to
+// schedule. The others then copy its loops. This is a whole scheduler:
 //
-//   Canvas canvas(flat, "pointwise");
-//   Reference loops = canvas.reference();
-//   auto [rest, lane] = loops.split(loops.merge(flat.allAxes()), 8);
+//   ScheduleBuilder builder(flat, "pointwise");
+//   Reference loops = builder.reference();
+//   auto [rest, element] = loops.split(loops.merge(flat.allAxes()), 8);
 //   auto [block, thread] = loops.split(rest, 128);
-//   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {lane}});
-//   loops.applyTo(canvas.tensors());
-//   loops.mark(canvas.accesses(), lane, Parallel::Vectorize);
-//   return canvas.finish();
+//   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {element}});
+//   loops.applyTo(builder.tensors());
+//   loops.mark(builder.accesses(), element, Parallel::Vectorize);
+//   return builder.finish();
 #pragma once
 
 #include <string>
@@ -46,10 +47,10 @@ class Reference {
   Tensor& tensor_;
 };
 
-class Canvas {
+class ScheduleBuilder {
  public:
   // `parts` is the number of blocks that share each partial store.
-  Canvas(const FlatFusion& flat, std::string scheduler, int64_t parts = 1);
+  ScheduleBuilder(const FlatFusion& flat, std::string scheduler, int64_t splitFactor = 1);
 
   Reference reference();
   Fusion& fusion() const { return *kernel_.fusion; }
@@ -71,7 +72,7 @@ class Canvas {
   Tensor* make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes, AxisSet reduced = 0);
   int bufferFor(int original);
   Tensor* inputFor(int original);
-  void addStore(const FlatStore& store, int64_t parts);
+  void addStore(const FlatStore& store, int64_t splitFactor);
 
   const FlatFusion& flat_;
   ScheduledKernel kernel_;
