@@ -13,7 +13,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(${FUSER_OPTIMIZATION} -Wall -Wextra -Wno-missing-field-initializers
+add_compile_options(${FUSER_OPTIMIZATION} -Wall -Wextra -Werror=switch -Wno-missing-field-initializers
                     -fno-semantic-interposition -fvisibility-inlines-hidden)
 if(FUSER_SANITIZE)
   add_compile_options(-g -fsanitize=${FUSER_SANITIZE} -fno-sanitize-recover=all)

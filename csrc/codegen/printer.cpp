@@ -7,7 +7,7 @@
 
 #include "codegen/source_writer.h"
 #include "support/containers.h"
-#include "support/text.h"
+#include "support/error.h"
 
 namespace fuser {
 namespace {
@@ -16,22 +16,14 @@ using Kind = Statement::Kind;
 
 // As it lies in memory.
 std::string storedType(Type type) {
-  constexpr std::array<std::string_view, 10> kNames = {"bool",    "uint8_t", "int8_t", "int16_t",
-                                                       "int32_t", "int64_t", "Half",   "BFloat16",
-                                                       "float",   "double"};
-  constexpr std::array<std::string_view, 4> kTuples = {"", "MomentsOf", "MaxSumOf", "IndexedOf"};
-  const std::string_view element = kNames.at(static_cast<size_t>(type.dtype));
+  const std::string_view element = info(type.dtype).deviceName;
   if (type.tuple == Tuple::None) return std::string(element);
-  return str(kTuples.at(static_cast<size_t>(type.tuple)), "<", element, ">");
+  return str(info(type.tuple).deviceName, "<", element, ">");
 }
 
 std::string valueType(Type type) { return storedType({computeType(type.dtype), type.tuple}); }
 
-std::string reducerName(const Tensor& tensor) {
-  constexpr std::array<std::string_view, 8> kNames = {"Sum",     "Prod",      "Max",    "Min",
-                                                      "Welford", "LogSumExp", "ArgMax", "ArgMin"};
-  return std::string(kNames.at(static_cast<size_t>(tensor.op.reducer)));
-}
+std::string_view reducerName(const Tensor& tensor) { return info(tensor.op.reducer).deviceName; }
 
 // Whether the value may become an integer minimum or maximum, or 16-bit arithmetic, which ptxas can
 // get wrong. See `sealed` in device/intrinsics.cuh.
@@ -290,9 +282,25 @@ class Printer {
           text += str(out_.index(s.formulas[i]), " ? ", operands[i], " : ");
         return text + literal(tensor.op.value, tensor.dtype());
       }
-      default:
+      case OpKind::Reduce:
+      case OpKind::Copy:
+      case OpKind::Permute:
+      case OpKind::Unsqueeze:
+      case OpKind::Squeeze:
+      case OpKind::Expand:
+      case OpKind::Reshape:
+      case OpKind::Slice:
+      case OpKind::Gather:
+      case OpKind::Read:
+      case OpKind::Write:
+      case OpKind::Partials:
         return join(operands);
+      case OpKind::Input:
+      case OpKind::Constant:
+      case OpKind::Argument:
+        break;
     }
+    throw InternalError(str(tensor.name(), " is never assigned"));
   }
 
   void assign(const Statement& s) {
@@ -301,7 +309,8 @@ class Printer {
     const std::string right = needsSeal(tensor) ? str("sealed(", value(s), ")") : value(s);
     std::string text;
     if (tensor.memory != Memory::Local) {
-      text = str("store(", address(target), ", ", right, ");");
+      text = str(tensor.op.mode == StoreMode::Add ? "storeAdd(" : "store(", address(target), ", ",
+                 right, ");");
     } else if (tensor.op.kind == OpKind::Reduce) {
       text = str(reducerName(tensor), "::add(", element(target), ", ", right, ");");
     } else if (kernel_.allocations.at(&tensor).packed) {

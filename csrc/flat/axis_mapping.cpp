@@ -26,9 +26,7 @@ Expr volume(const Tensor* tensor) {
 
 // The axis that an op cuts or extends. Indices do not pass along it one to one.
 int resizedAxis(const Tensor& tensor) {
-  const OpKind kind = tensor.op.kind;
-  return kind == OpKind::Slice || kind == OpKind::Pad || kind == OpKind::Cat ? tensor.op.position
-                                                                             : -1;
+  return has(tensor.op.kind, kResizes) ? tensor.op.position : -1;
 }
 
 Indices operandIndices(const Tensor& consumer, int operand, const Indices& mapped) {
@@ -47,7 +45,7 @@ Indices consumerIndices(const Tensor& consumer, int operand, Indices mapped) {
   for (int i = 0; i < producer.rank(); ++i) {
     if (producer.extent(i) == 1) mapped[i] = 0;
   }
-  if (isRearrangement(consumer)) return viewElement(consumer, mapped);
+  if (has(consumer.op.kind, kRearranges)) return viewElement(consumer, mapped);
   Indices indices(consumer.rank(), unknown());
   const std::vector<int> axes = rootAxes(consumer, operand);
   for (int i = 0; i < producer.rank(); ++i) {

@@ -1,4 +1,5 @@
-// What one kernel computes, with every view sunk into the addresses of its loads.
+// The flat IR: what one kernel computes, with every view folded into the address of an access.
+// docs/flat_ir.md describes it.
 //
 // All values live on one list of axes, and each depends on some of them. For
 // (x + bias).chunk(2, 1) multiplied together, with x of [4, 16]:
@@ -7,6 +8,7 @@
 //   v0 = read<16 * a0 + a1>   v1 = read<a1>       v2 = add(v0, v1)
 //   v3 = read<16 * a0 + a1 + 8>   v4 = read<a1 + 8>   v5 = add(v3, v4)
 //   v6 = mul(v2, v5)
+//   store v6 at 8 * a0 + a1
 //
 // It has no IDs, so the segmenter can afford one for each merge that it considers.
 #pragma once
@@ -23,7 +25,7 @@
 
 namespace fuser {
 
-using AxisSet = uint64_t;
+using AxisSet = uint64_t;  // a bit for each axis
 constexpr int kMaxAxes = 62;
 constexpr AxisSet only(int axis) { return AxisSet{1} << static_cast<unsigned>(axis); }
 
@@ -37,23 +39,23 @@ struct FlatValue {
   int statement = -1;
 };
 
+// The mirror of a Read: at each point of `axes` where `mask` holds, the value goes to `address`.
 struct FlatStore {
   int value = 0;
-  Layout layout;  // with a stride for each axis: 0 for those that the result does not have
-  // The value is a reduction that blocks share. Each stores its part, this far from the last.
-  std::optional<Expr> partStride;
-
-  AxisSet axes() const;
-};
-
-// A load or a store.
-struct Access {
   int buffer = 0;
-  int value = 0;
-  bool isStore = false;
   Expr address;
-  AxisSet axes = 0;
-  int64_t bytes = 0;  // an estimate, if sizes are symbolic
+  AxisSet axes = 0;  // the value's, and any that it is broadcast along
+  Expr mask = 1;
+  StoreMode mode = StoreMode::Set;
+  // Values that the address or the mask depends on, and the symbol that stands for each there.
+  std::vector<int> indices;
+  std::vector<Expr> symbols;
+  // Above 1, the value is a reduction that is split among this many blocks. Their partial results
+  // lie one whole result apart.
+  int64_t splitFactor = 1;
+
+  std::vector<int> operands() const;  // the value and the indices
+  void renumber(const std::function<int(int)>& numberOf);
 };
 
 struct FlatFusion {
@@ -63,47 +65,36 @@ struct FlatFusion {
   std::vector<FlatStore> stores;
 
   AxisSet allAxes() const { return only(static_cast<int>(axes.size())) - 1; }
+  AxisSet reducedAxes() const;
   // The axes that lie inside all of these.
   AxisSet inside(AxisSet set) const { return allAxes() & ~(only(std::bit_width(set)) - 1); }
   Expr extent(int axis) const { return axes[axis].limit().value_or(1); }
   Expr volume(AxisSet set) const;
+  // The volume, or if that is symbolic a guarded bound on it.
   int64_t estimate(AxisSet set) const { return source->sizes.atMost(volume(set)); }
   AxisSet axesOf(const Expr& expr) const;
   // How far one step along the axis moves the address, at the origin.
   Expr stride(const Expr& address, int axis) const;
 
-  std::vector<Access> accesses() const;
-  // Whether it moves an element for each point of the axes, with no mask, gather or broadcast.
-  bool isPlain(const Access& access) const;
   // For each value, whether one of the stores needs it.
   std::vector<bool> neededBy(std::span<const FlatStore> some) const;
   // For each value, whether it passes the test or is computed from one that does.
   std::vector<bool> computedFrom(const std::function<bool(int value)>& isSource) const;
   // Drops the values that no store needs.
   void prune();
+  // Old axis i becomes `oldAsNew[i]`, and each set of old axes becomes `carry(set)`.
+  void replaceAxes(const Indices& newAxes, const Indices& oldAsNew,
+                   const std::function<AxisSet(AxisSet)>& carry);
 };
 
 std::vector<int> members(AxisSet set);
 
-// Whether two addresses in one buffer are less than a row apart, as x's and rotate_half(x)'s are.
-// The second load then finds its memory in a cache.
-bool inSameRows(const Expr& first, const Expr& second, const Expr& innermostAxis);
-
-// Turns a choice between two like computations on masked loads into one computation.
-void mergeBranches(FlatFusion& flat);
-
-// Orders the axes as the heaviest accesses lie in memory, and joins neighbours that nothing tells
-// apart, so that a contiguous [2, 3, 4] is one axis of 24.
-void arrangeAxes(FlatFusion& flat);
-
-// Marks the divisions whose divisor is the same all along the innermost axis, as a row's norm is,
-// or along the reduced axes.
-void shareDivisors(FlatFusion& flat);
-
-// A table that is too large for the cache to keep, such as an attention bias that every batch adds,
-// is taken a tile at a time. The tiles become the outermost axis, so its readers run together.
-void tileForReuse(FlatFusion& flat, int64_t cacheBytes);
-
 std::string toString(const FlatFusion& flat);
+
+// Throws an InternalError that names the broken rule and the `step` that came last, and lists the
+// fusion. It leaves no guard.
+void verify(const FlatFusion& flat, std::string_view step);
+// Does that under TORCH_FUSER_STRICT.
+void verifyIfStrict(const FlatFusion& flat, std::string_view step);
 
 }  // namespace fuser

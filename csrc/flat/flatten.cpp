@@ -7,7 +7,6 @@
 #include "flat/value_builder.h"
 #include "support/containers.h"
 #include "support/error.h"
-#include "support/options.h"
 
 namespace fuser {
 namespace {
@@ -89,9 +88,7 @@ class Flattener {
       value = last.operands[0];
     }
     const Expr address = addressOf(store.layout, at);
-    Layout layout{.buffer = store.layout.buffer, .offset = store.layout.offset};
-    for (int i = 0; i < count(flat_.axes); ++i) layout.strides.push_back(flat_.stride(address, i));
-    flat_.stores.push_back({value, layout});
+    flat_.stores.push_back({value, store.layout.buffer, address, flat_.axesOf(address)});
   }
 
   int valueOf(const IndexedUse& first) {
@@ -179,10 +176,26 @@ class Flattener {
         return choose(*tensor, pending);
       case OpKind::Gather:
         return gathered(*tensor, operands);
-      default:
-        if (isView(op.kind)) return operands[0];
+      case OpKind::Constant:
+      case OpKind::Argument:
+      case OpKind::Math:
+      case OpKind::Field:
         return builder_.add({.op = op, .type = tensor->type, .operands = operands});
+      case OpKind::Copy:
+      case OpKind::Permute:
+      case OpKind::Unsqueeze:
+      case OpKind::Squeeze:
+      case OpKind::Expand:
+      case OpKind::Reshape:
+      case OpKind::Slice:
+        return operands[0];  // they have changed only the indices
+      case OpKind::Input:
+      case OpKind::Read:
+      case OpKind::Write:
+      case OpKind::Partials:
+        break;
     }
+    throw InternalError(str("flatten: ", toString(*tensor), " has no buffer, and no formula"));
   }
 
   int read(const Tensor& tensor, const Layout& layout, const Indices& at, Expr mask) {
@@ -327,13 +340,11 @@ FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Buffe
 
   std::unordered_set<int> buffers;
   for (const FlatValue& value : flat.values) buffers.insert(value.buffer);
-  for (const FlatStore& store : flat.stores) buffers.insert(store.layout.buffer);
+  for (const FlatStore& store : flat.stores) buffers.insert(store.buffer);
   FUSER_REFUSE_UNLESS(
       !limited || (count(flat.values) <= kMostValues && count(buffers) <= kMostBuffers),
       "one kernel would have too many ops or tensors");
-  if (optimizationEnabled("merge_branches")) mergeBranches(flat);
-  arrangeAxes(flat);
-  if (optimizationEnabled("share_divisors")) shareDivisors(flat);
+  verifyIfStrict(flat, "flatten");
   return flat;
 }
 

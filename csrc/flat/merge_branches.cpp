@@ -8,6 +8,7 @@
 #include <array>
 #include <map>
 
+#include "flat/passes.h"
 #include "flat/value_builder.h"
 #include "support/containers.h"
 
@@ -37,7 +38,7 @@ class BranchMerger {
       builder_.statement = value.statement;
       renumbered.push_back(rewrite(value));
     }
-    for (FlatStore& store : flat_.stores) store.value = renumbered[store.value];
+    for (FlatStore& store : flat_.stores) store.renumber([&](int i) { return renumbered[i]; });
     flat_.prune();
   }
 

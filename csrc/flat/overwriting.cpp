@@ -1,12 +1,13 @@
 #include "flat/overwriting.h"
 
 #include "support/containers.h"
+#include "support/error.h"
 
 namespace fuser {
 
 bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer) {
-  AxisSet reduced = 0;
-  for (const FlatValue& value : flat.values) reduced |= value.reduced;
+  const AxisSet reduced = flat.reducedAxes();
+  const bool setsEach = store.mode == StoreMode::Set && store.mask == 1 && store.indices.empty();
   // The store is sure to come only after what it needs. That must include every load of the buffer,
   // and every reduction that a reader of one waits for, since a second kernel would load it again.
   const std::vector<bool> needed = flat.neededBy({&store, 1});
@@ -17,15 +18,26 @@ bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer) {
   for (int i = 0; i < count(flat.values); ++i) {
     const FlatValue& value = flat.values[i];
     const bool loads = value.buffer == buffer;
-    if (loads && (!needed[i] || value.op.expr != addressOf(store.layout, flat.axes))) return false;
-    if (fromOld[i] && (mayBeLater[i] || value.reduced != 0 || value.axes != store.axes() ||
+    if (loads && (!setsEach || !needed[i] || value.op.expr != store.address)) return false;
+    if (fromOld[i] && (mayBeLater[i] || value.reduced != 0 || value.axes != store.axes ||
                        (value.axes & reduced) != 0)) {
       return false;
     }
   }
   return std::ranges::all_of(flat.stores, [&](const FlatStore& other) {
-    return !fromOld[other.value] || other.axes() == store.axes();
+    const auto isOld = [&](int operand) -> bool { return fromOld[operand]; };
+    return other.axes == store.axes || std::ranges::none_of(other.operands(), isOld);
   });
+}
+
+void requireSafeWrites(const FlatFusion& flat) {
+  for (const FlatStore& write : flat.stores) {
+    const int buffer = write.buffer;
+    if (flat.source->buffers[buffer].role != Buffer::Role::Input) continue;
+    const auto writes = std::ranges::count(flat.stores, buffer, &FlatStore::buffer);
+    FUSER_REFUSE_UNLESS(writes == 1 && canOverwrite(flat, write, buffer),
+                        "it would overwrite memory that other threads have yet to read");
+  }
 }
 
 }  // namespace fuser

@@ -9,4 +9,7 @@ namespace fuser {
 // overwrites, and no other thread, pass or store wants it.
 bool canOverwrite(const FlatFusion& flat, const FlatStore& store, int buffer);
 
+// Throws a Refusal unless that holds for each store to an input.
+void requireSafeWrites(const FlatFusion& flat);
+
 }  // namespace fuser

@@ -1,4 +1,5 @@
-#include "flat/flat_fusion.h"
+#include "flat/accesses.h"
+#include "flat/passes.h"
 #include "support/containers.h"
 
 namespace fuser {
@@ -11,14 +12,14 @@ constexpr int64_t kVectorElements = 8;
 
 // The outermost axis of the largest load that would be read from memory again and again, or -1.
 int axisToTile(const FlatFusion& flat, int64_t cacheBytes) {
-  const std::vector<Access> accesses = flat.accesses();
+  const std::vector<Access> accesses = accessesOf(flat);
   int64_t total = 0;
   for (const Access& access : accesses) total += access.bytes;
   if (total <= cacheBytes / 4) return -1;
   int axis = -1;
   int64_t mostWasted = total / 128;
   for (const Access& access : accesses) {
-    if (access.isStore || access.axes == 0 || !flat.values[access.value].operands.empty()) continue;
+    if (access.isStore() || access.axes == 0 || access.isIndirect) continue;
     const int outermost = members(access.axes)[0];
     const int64_t sweeps = flat.estimate(only(outermost) - 1);
     const int64_t wasted = access.bytes * (sweeps - 1);
@@ -36,8 +37,7 @@ void tileForReuse(FlatFusion& flat, int64_t cacheBytes) {
   // Rows of odd width are made whole vectors by taking them in the order of memory.
   if (rank < 2 || !exactQuotient(flat.extent(rank - 1), kVectorElements)) return;
   const int axis = axisToTile(flat, cacheBytes);
-  const auto reduces = [&](const FlatValue& value) { return (value.reduced & only(axis)) != 0; };
-  if (axis < 0 || rank == kMaxAxes || std::ranges::any_of(flat.values, reduces)) return;
+  if (axis < 0 || rank == kMaxAxes || (flat.reducedAxes() & only(axis)) != 0) return;
   const int64_t inner = flat.estimate(flat.allAxes() & ~(only(axis + 1) - 1));
   const Expr extent = flat.extent(axis);
   const int64_t largest = std::max<int64_t>(powerOfTwoAtLeast(ceilDiv(kLargestTile, inner)), 2);
@@ -48,19 +48,10 @@ void tileForReuse(FlatFusion& flat, int64_t cacheBytes) {
   Indices axes = {Expr::index("tile", extent / tile)};
   appendAll(axes, flat.axes);
   axes[axis + 1] = Expr::index("within", tile);
-  const Expr whole = axes[0] * tile + axes[axis + 1];
-  const auto carried = [&](AxisSet set) { return set << 1U | ((set & only(axis)) != 0 ? 1 : 0); };
-  for (FlatValue& value : flat.values) {
-    value.op.expr = substitute(value.op.expr, {flat.axes[axis]}, {whole});
-    value.op.condition = substitute(value.op.condition, {flat.axes[axis]}, {whole});
-    value.axes = carried(value.axes);
-    value.reduced = carried(value.reduced);
-  }
-  for (FlatStore& store : flat.stores) {
-    Shape& strides = store.layout.strides;
-    strides.insert(strides.begin(), strides[axis] * tile);
-  }
-  flat.axes = axes;
+  Indices oldAsNew = flat.axes;
+  oldAsNew[axis] = axes[0] * tile + axes[axis + 1];
+  flat.replaceAxes(axes, oldAsNew,
+                   [&](AxisSet set) { return set << 1U | ((set & only(axis)) != 0 ? 1 : 0); });
 }
 
 }  // namespace fuser

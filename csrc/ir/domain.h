@@ -23,7 +23,9 @@ enum class Parallel : uint8_t {
   Unswitch    // one test chooses between a body with predicates and a body without
 };
 
-constexpr bool isBlock(Parallel p) { return p >= Parallel::BlockX && p <= Parallel::Cluster; }
+constexpr bool isBlock(Parallel p) {
+  return p == Parallel::BlockX || p == Parallel::BlockY || p == Parallel::Cluster;
+}
 constexpr bool isThread(Parallel p) { return p == Parallel::ThreadX || p == Parallel::ThreadY; }
 constexpr bool isHardware(Parallel p) { return isBlock(p) || isThread(p); }
 

@@ -156,7 +156,7 @@ std::optional<Layout> layoutOfView(const Tensor& view, const Layout& ofOperand) 
 }
 
 std::optional<Layout> layoutOfOperand(const Tensor& view, const Layout& ofView) {
-  if (!isRearrangement(view)) return std::nullopt;
+  if (!has(view.op.kind, kRearranges)) return std::nullopt;
   const Indices indices = indexSymbols(view.operands[0]->shape());
   return linearLayout(ofView.buffer, addressOf(ofView, viewElement(view, indices)), indices);
 }

@@ -75,10 +75,9 @@ void replaceUses(Fusion& fusion, const std::unordered_map<const Tensor*, Tensor*
 Shape denseStrides(const Shape& sizes, const std::vector<int>& order = {});
 // The layout of a view, given its operand's, if strides can express it.
 std::optional<Layout> layoutOfView(const Tensor& view, const Layout& ofOperand);
-// The layout that gives the operand's elements the places they have in the view, if there is one.
+// The reverse: the layout at which to store the operand so that the view lies at `ofView`.
 std::optional<Layout> layoutOfOperand(const Tensor& view, const Layout& ofView);
 
-std::string toString(const Op& op);
 std::string toString(const Tensor& tensor);
 std::string toString(const Fusion& fusion);
 

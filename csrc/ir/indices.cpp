@@ -114,12 +114,8 @@ Element operandElementFromRoot(const Tensor& consumer, int operand, const Indice
   return element;
 }
 
-bool isRearrangement(const Tensor& view) {
-  return isView(view.op.kind) && view.op.kind != OpKind::Expand && view.op.kind != OpKind::Slice;
-}
-
 Indices viewElement(const Tensor& view, const Indices& ofOperand) {
-  FUSER_ASSERT(isRearrangement(view), view.name(), " drops or repeats elements");
+  FUSER_ASSERT(has(view.op.kind, kRearranges), view.name(), " drops or repeats elements");
   Indices root(view.root.size(), 0);
   const std::vector<int> axes = rootAxes(view, 0);
   for (int i = 0; i < count(axes); ++i) {

@@ -34,9 +34,7 @@ Element operandElement(const Tensor& consumer, int operand, const Indices& logic
 // The same for a consumer whose root indices are known.
 Element operandElementFromRoot(const Tensor& consumer, int operand, const Indices& root);
 
-// Whether the view has each element of its operand exactly once.
-bool isRearrangement(const Tensor& view);
-// Where such a view puts the operand's element.
+// Where a view with the trait kRearranges puts the operand's element.
 Indices viewElement(const Tensor& view, const Indices& ofOperand);
 
 }  // namespace fuser

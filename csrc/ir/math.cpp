@@ -1,7 +1,6 @@
 #include "ir/math.h"
 
-#include <cstddef>
-#include <iterator>
+#include "support/enum_table.h"
 
 namespace fuser {
 namespace {
@@ -74,17 +73,13 @@ constexpr MathInfo kTable[] = {
     {Math::Uniform, "randomBelow", 5, 20},
 };
 
-constexpr bool followsTheEnum() {
-  for (size_t i = 0; i < std::size(kTable); ++i) {
-    if (static_cast<size_t>(kTable[i].math) != i) return false;
-  }
-  return std::size(kTable) == static_cast<size_t>(Math::Uniform) + 1;
-}
-static_assert(followsTheEnum());
+static_assert(hasEveryRow<kTable, &MathInfo::math>());
 
 }  // namespace
 
 const MathInfo& info(Math math) { return kTable[static_cast<size_t>(math)]; }
+
+std::span<const MathInfo> allMath() { return kTable; }
 
 const MathInfo* findMath(std::string_view name) {
   for (const MathInfo& entry : kTable) {

@@ -1,7 +1,8 @@
-// The pointwise functions. Each is the function of the same name in codegen/device/math.cuh.
+// The pointwise functions. Each has a row in math.cpp, which names its device function.
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 namespace fuser {
@@ -83,6 +84,7 @@ struct MathInfo {
 };
 
 const MathInfo& info(Math math);
+std::span<const MathInfo> allMath();
 // Null if no function has that name.
 const MathInfo* findMath(std::string_view name);
 

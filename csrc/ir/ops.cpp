@@ -21,12 +21,6 @@ Tensor* castAs(Tensor* tensor, DType dtype, bool optional) {
                              tensor->shape());
 }
 
-Tuple tupleOf(Reducer reducer) {
-  if (reducer == Reducer::Moments) return Tuple::Moments;
-  if (reducer == Reducer::MaxSum) return Tuple::MaxSum;
-  return reducer >= Reducer::ArgMax ? Tuple::Indexed : Tuple::None;
-}
-
 // The row-major position of each element among those that it is reduced with.
 Tensor* positionsAlong(const Tensor* tensor, const std::vector<int>& axes) {
   Shape shape(tensor->rank(), 1);
@@ -112,7 +106,7 @@ void insistOnRounding(Tensor* tensor) {
     if (!seen.insert(next).second) continue;
     if (next->op.kind == OpKind::Cast && isNarrowFloat(next->dtype())) {
       next->op.optional = false;
-    } else if (next->op.kind >= OpKind::Copy ||
+    } else if (has(next->op.kind, kMoves) ||
                (next->op.kind == OpKind::Cast && isNarrowFloat(next->operands[0]->dtype()))) {
       appendAll(pending, next->operands);
     }
@@ -139,12 +133,12 @@ Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes) {
     reducesNothing |= kept[axis] == 0;
     kept[axis] = 1;
   }
-  const Type type(tensor->dtype(), tupleOf(reducer));
+  const Type type(tensor->dtype(), info(reducer).tuple);
   if (reducesNothing) {
-    const bool logical = type == DType::Bool;
-    FUSER_SUPPORTED(reducer <= Reducer::Prod || logical, "this reduction has no identity");
-    const bool one = reducer == Reducer::Prod || reducer == Reducer::Min;
-    return full(fusion, kept, int64_t{one ? 1 : 0}, type.dtype);
+    std::optional<int64_t> result = info(reducer).ofNone;
+    if (!result && type == DType::Bool) result = reducer == Reducer::Min ? 1 : 0;  // all, and any
+    FUSER_SUPPORTED(result, "this reduction has no identity");
+    return full(fusion, kept, *result, type.dtype);
   }
   if (!reducesAny && type.tuple == Tuple::None) return tensor;
 
@@ -160,7 +154,7 @@ Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes) {
 
 Tensor* field(Tensor* tuple, int position) {
   const Tuple kind = tuple->type.tuple;
-  FUSER_CHECK(kind != Tuple::None && position >= 0 && position < (kind == Tuple::Moments ? 3 : 2),
+  FUSER_CHECK(kind != Tuple::None && position >= 0 && position < info(kind).fields,
               "field: ", describe(tuple), " has no field ", position);
   const DType dtype = kind == Tuple::Indexed && position == 1 ? DType::Int64 : tuple->dtype();
   return tuple->fusion.make(dtype, {.kind = OpKind::Field, .position = position}, {tuple},

@@ -31,7 +31,8 @@ Tensor* cast(Tensor* tensor, DType dtype);
 // A cast to a 16-bit float that rounds only if the value is stored or insistOnRounding is called.
 // For any other dtype it is a cast.
 Tensor* castOptionally(Tensor* tensor, DType dtype);
-// Makes the optional casts that this value is moved from round, for all their readers.
+// Looks back through views and copies for the optional casts that gave this value, and makes them
+// round for all their readers.
 void insistOnRounding(Tensor* tensor);
 // The int64 index itself. A kernel that finds it outside [0, extent) fails.
 Tensor* checkIndex(Tensor* index, const Expr& extent);

@@ -1,43 +1,9 @@
 // The IR as text.
-#include <array>
-#include <string_view>
-
 #include "ir/fusion.h"
 #include "support/containers.h"
 #include "support/text.h"
 
 namespace fuser {
-
-std::string toString(const Op& op) {
-  constexpr std::array<std::string_view, 21> kKinds = {
-      "input",  "constant", "argument", "iota", "math",    "cast",      "field",
-      "check",  "reduce",   "partials", "copy", "permute", "unsqueeze", "squeeze",
-      "expand", "reshape",  "slice",    "pad",  "cat",     "gather",    "read"};
-  constexpr std::array<std::string_view, 8> kReducers = {"sum",     "prod",    "amax",   "amin",
-                                                         "moments", "max_sum", "argmax", "argmin"};
-  const std::string_view kind = kKinds.at(static_cast<size_t>(op.kind));
-  switch (op.kind) {
-    case OpKind::Math:
-      return std::string(info(op.math).name);
-    case OpKind::Reduce:
-      return std::string(kReducers.at(static_cast<size_t>(op.reducer)));
-    case OpKind::Cast:
-      return op.optional ? "optional_cast" : "cast";
-    case OpKind::Constant:
-    case OpKind::Pad:
-      return str(kind, "<", toString(op.value), ">");
-    case OpKind::Argument:
-    case OpKind::Field:
-    case OpKind::Cat:
-      return str(kind, "<", op.position, ">");
-    case OpKind::Iota:
-    case OpKind::CheckIndex:
-    case OpKind::Read:
-      return str(kind, "<", op.expr, op.condition == 1 ? "" : str(" if ", op.condition), ">");
-    default:
-      return std::string(kind);
-  }
-}
 
 std::string toString(const Tensor& tensor) {
   std::string text =
@@ -57,6 +23,7 @@ std::string toString(const Fusion& fusion) {
   std::string text;
   for (const Tensor* tensor : fusion.sorted()) text += toString(*tensor) + "\n";
   for (const auto& [tensor, layout] : fusion.stores) {
+    if (has(tensor->op.kind, kWrites)) continue;  // its line has the address
     text += str("store ", tensor->name(), " in buffer ", layout.buffer, " at ", layout.offset,
                 " with strides [", join(layout.strides), "]\n");
   }

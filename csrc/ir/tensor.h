@@ -6,62 +6,11 @@
 #include <vector>
 
 #include "ir/domain.h"
-#include "ir/math.h"
-#include "ir/type.h"
+#include "ir/op.h"
 
 namespace fuser {
 
 class Fusion;
-
-enum class OpKind : uint8_t {
-  Input,     // a tensor in global memory
-  Constant,  // `value`
-  Argument,  // the kernel argument at `position`
-  Iota,      // `expr`, of the element's indices
-  Math,
-  Cast,
-  Field,       // the field of a tuple at `position`
-  CheckIndex,  // the operand; the kernel fails if `condition` holds and it is not in [0, `expr`)
-  Reduce,      // over the logical axes of kind Reduction, which consumers see as broadcasts
-  Partials,    // each block's partial result, along a new last axis of extent `expr`
-  // The rest only move elements.
-  Copy,
-  Permute,
-  Unsqueeze,
-  Squeeze,
-  Expand,
-  Reshape,
-  Slice,
-  Pad,     // `value` outside the operand
-  Cat,     // along the axis at `position`
-  Gather,  // operand 0, with the other operands as its indices on the axes that `axes` omits
-  Read     // operand 0 at the address `expr` where `condition` holds, else zero
-};
-
-// Ops with one operand, all of whose elements come from that operand.
-constexpr bool isView(OpKind kind) { return kind >= OpKind::Copy && kind <= OpKind::Slice; }
-
-enum class Reducer : uint8_t { Sum, Prod, Max, Min, Moments, MaxSum, ArgMax, ArgMin };
-
-// What is computed, apart from the operands. A kind uses only the fields that its comment names.
-struct Op {
-  OpKind kind = OpKind::Copy;
-  Math math = Math::Add;
-  Reducer reducer = Reducer::Sum;
-  Number value = false;
-  int position = 0;
-  // A Cast to 16 bits that is skipped unless its result is stored.
-  bool optional = false;
-  Expr expr;
-  Expr condition = 1;
-  // The symbols in `expr` and `condition`: one for each logical axis, and then one for each of the
-  // last operands, whose value it stands for.
-  std::vector<Expr> symbols;
-  // For each axis of operand 0, the root axis that it is, or -1. Empty means the same position.
-  std::vector<int> axes;
-
-  bool operator==(const Op&) const = default;
-};
 
 enum class Memory : uint8_t { Local, Shared, Global };
 
@@ -91,9 +40,9 @@ class Tensor {
   std::vector<const Transform*> transforms;  // all that connect those
 
   Memory memory = Memory::Local;
-  Layout layout;           // if Global
+  Layout layout;           // if Global; only the buffer, if the op has its own address
   int inlinePosition = 0;  // how many of its loops it shares with its consumers
-  // Its registers stay packed, and are unpacked again for each use, to keep their number down.
+  // Its 16-bit elements stay two to a register, and are converted again for each use.
   bool staysPacked = false;
   // A load that asks the L2 cache for what the next iteration of its outermost serial loop will
   // read.
@@ -106,7 +55,7 @@ class Tensor {
   Shape shape() const;
   std::string name() const;
   // False for inputs, constants and arguments, which are there without being computed.
-  bool hasLoops() const { return op.kind > OpKind::Argument; }
+  bool hasLoops() const { return !has(op.kind, kLeaf); }
   // Every ID in any domain or transform, in order of creation.
   Domain allIds() const;
   // How many of its loops some producer shares.

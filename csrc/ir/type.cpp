@@ -1,29 +1,59 @@
 #include "ir/type.h"
 
 #include <array>
+#include <cfloat>
 #include <charconv>
-#include <string_view>
 
+#include "support/enum_table.h"
 #include "support/text.h"
 
 namespace fuser {
+namespace {
+
+using Kind = DTypeInfo::Kind;
+
+constexpr DTypeInfo kDTypes[] = {
+    {DType::Bool, "bool", "bool", 11, Kind::Bool, 1, 1, 1, DType::Bool},
+    {DType::UInt8, "uint8", "uint8_t", 0, Kind::Unsigned, 1, 8, UINT8_MAX, DType::UInt8},
+    {DType::Int8, "int8", "int8_t", 1, Kind::Signed, 1, 7, INT8_MAX, DType::Int8},
+    {DType::Int16, "int16", "int16_t", 2, Kind::Signed, 2, 15, INT16_MAX, DType::Int16},
+    {DType::Int32, "int32", "int32_t", 3, Kind::Signed, 4, 31, INT32_MAX, DType::Int32},
+    {DType::Int64, "int64", "int64_t", 4, Kind::Signed, 8, 63, 0x1p63, DType::Int64},
+    {DType::Half, "float16", "Half", 5, Kind::Floating, 2, 11, 65504, DType::Float},
+    {DType::BFloat16, "bfloat16", "BFloat16", 15, Kind::Floating, 2, 8, 0x1.fep127, DType::Float},
+    {DType::Float, "float32", "float", 6, Kind::Floating, 4, 24, FLT_MAX, DType::Float},
+    {DType::Double, "float64", "double", 7, Kind::Floating, 8, 53, DBL_MAX, DType::Double},
+};
+static_assert(hasEveryRow<kDTypes, &DTypeInfo::dtype>());
+
+constexpr TupleInfo kTuples[] = {
+    {Tuple::None, "", "", 1},
+    {Tuple::Moments, "moments of ", "MomentsOf", 3},
+    {Tuple::MaxSum, "max and sum of ", "MaxSumOf", 2},
+    {Tuple::Indexed, "indexed ", "IndexedOf", 2},
+};
+static_assert(hasEveryRow<kTuples, &TupleInfo::tuple>());
+
+}  // namespace
+
+const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }
+const TupleInfo& info(Tuple tuple) { return kTuples[static_cast<size_t>(tuple)]; }
+std::span<const DTypeInfo> allDTypes() { return kDTypes; }
+
+std::optional<DType> findDType(std::string_view name) {
+  for (const DTypeInfo& row : kDTypes) {
+    if (row.name == name) return row.dtype;
+  }
+  return std::nullopt;
+}
 
 int byteSize(Type type) {
-  constexpr std::array kBytes = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
-  const int element = kBytes.at(static_cast<size_t>(type.dtype));
-  const std::array byTuple = {element, 3 * element, 2 * element, 16};
-  return byTuple.at(static_cast<size_t>(type.tuple));
+  // A value is padded to the size of its position.
+  const DType widest = type.tuple == Tuple::Indexed ? DType::Int64 : type.dtype;
+  return info(type.tuple).fields * info(widest).bytes;
 }
 
-std::string toString(Type type) {
-  constexpr std::array<std::string_view, 10> kNames = {"bool",    "uint8",  "int8",    "int16",
-                                                       "int32",   "int64",  "float16", "bfloat16",
-                                                       "float32", "float64"};
-  constexpr std::array<std::string_view, 4> kTuples = {"", "moments of ", "max and sum of ",
-                                                       "indexed "};
-  return str(kTuples.at(static_cast<size_t>(type.tuple)),
-             kNames.at(static_cast<size_t>(type.dtype)));
-}
+std::string toString(Type type) { return str(info(type.tuple).prefix, info(type.dtype).name); }
 
 std::string toString(const Number& number) {
   if (const auto* flag = std::get_if<bool>(&number)) return *flag ? "true" : "false";

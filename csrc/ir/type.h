@@ -1,8 +1,11 @@
-// Element types.
+// Element types. Each enumerator has a row in a table of type.cpp.
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 
 namespace fuser {
@@ -20,6 +23,25 @@ enum class DType : uint8_t {
   Double
 };
 
+struct DTypeInfo {
+  enum class Kind : uint8_t { Bool, Unsigned, Signed, Floating };
+
+  DType dtype;
+  std::string_view name;        // PyTorch's: "float32", "bfloat16"
+  std::string_view deviceName;  // in codegen/device/types.cuh
+  int scalarType;               // its c10::ScalarType, whose numbers never change
+  Kind kind;
+  int bytes;
+  int digits;  // binary ones, without the sign: a float's significand
+  double largest;
+  DType compute;  // what it is in registers
+};
+
+const DTypeInfo& info(DType dtype);
+std::span<const DTypeInfo> allDTypes();
+// By PyTorch's name.
+std::optional<DType> findDType(std::string_view name);
+
 // What a reduction carries. A reduction over a tuple yields one tensor of structs, which
 // `Field` ops take apart, so that every op has exactly one output.
 enum class Tuple : uint8_t {
@@ -28,6 +50,15 @@ enum class Tuple : uint8_t {
   MaxSum,   // maximum, sum of exp(x - maximum)
   Indexed   // value, int64 position
 };
+
+struct TupleInfo {
+  Tuple tuple;
+  std::string_view prefix;      // of the dtype's name
+  std::string_view deviceName;  // a template in codegen/device/reducers.cuh
+  int fields;
+};
+
+const TupleInfo& info(Tuple tuple);
 
 struct Type {
   DType dtype = DType::Float;
@@ -40,15 +71,14 @@ struct Type {
 
 using Number = std::variant<bool, int64_t, double>;
 
-constexpr bool isFloating(DType dtype) { return dtype >= DType::Half; }
-constexpr bool isNarrowFloat(DType dtype) {
-  return dtype == DType::Half || dtype == DType::BFloat16;
-}
+inline bool isFloating(DType dtype) { return info(dtype).kind == DTypeInfo::Kind::Floating; }
 // The type that arithmetic on this one runs in.
-constexpr DType computeType(DType dtype) { return isNarrowFloat(dtype) ? DType::Float : dtype; }
+inline DType computeType(DType dtype) { return info(dtype).compute; }
+// Whether it is a float32 in registers, and narrower only in memory.
+inline bool isNarrowFloat(DType dtype) { return computeType(dtype) != dtype; }
 
 int byteSize(Type type);
-std::string toString(Type type);  // PyTorch's name: "float32", "bfloat16"
+std::string toString(Type type);
 std::string toString(const Number& number);
 double toDouble(const Number& number);
 

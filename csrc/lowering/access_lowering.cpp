@@ -109,11 +109,15 @@ ThreadGroup AccessLowering::groupOf(const Tensor& reduction) const {
   return group;
 }
 
-TensorIndex AccessLowering::target(const Tensor& tensor, const Expr& predicate) {
+TensorIndex AccessLowering::target(const Tensor& tensor, const Expr& predicate,
+                                   const Indices& symbolValues) {
   const Position& position = indexer_.position(tensor);
   if (tensor.memory == Memory::Global) {
-    return {&tensor, addressOf(tensor.layout, position.logical),
-            both(both(predicate, position.first), isFirstCopy(tensor))};
+    const Op& op = tensor.op;
+    const Expr once = both(both(predicate, position.first), isFirstCopy(tensor));
+    if (!has(op.kind, kWrites)) return {&tensor, addressOf(tensor.layout, position.logical), once};
+    return {&tensor, substitute(op.expr, op.symbols, symbolValues),
+            both(once, substitute(op.condition, op.symbols, symbolValues))};
   }
   const Nest& nest = promotion_.nest(tensor);
   const Domain& axes = storage_.at(&tensor).axes;
@@ -204,7 +208,6 @@ std::vector<Statement> AccessLowering::assign(const Tensor& tensor, const Expr& 
   const Position& position = indexer_.position(tensor);
   const Op& op = tensor.op;
   std::vector<Statement> statements;
-  Statement assignment{.target = target(tensor, predicate)};
   const auto operand = [&](int index, const Element& element) {
     return read(tensor, *tensor.operands[index], element.indices, both(predicate, element.exists));
   };
@@ -228,6 +231,7 @@ std::vector<Statement> AccessLowering::assign(const Tensor& tensor, const Expr& 
     values.push_back(bind(plain + i, op.symbols[count(values)].limit().value_or(1)));
   const auto formula = [&](const Expr& expr) { return substitute(expr, op.symbols, values); };
 
+  Statement assignment{.target = target(tensor, predicate, values)};
   if (op.kind == OpKind::Read) {
     assignment.operands = {
         {tensor.operands[0], formula(op.expr), both(predicate, formula(op.condition))}};

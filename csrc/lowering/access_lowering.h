@@ -30,7 +30,7 @@ class AccessLowering {
   };
 
   Storage storageOf(const Tensor& tensor) const;
-  TensorIndex target(const Tensor& tensor, const Expr& predicate);
+  TensorIndex target(const Tensor& tensor, const Expr& predicate, const Indices& symbolValues);
   TensorIndex read(const Tensor& consumer, const Tensor& producer, const Indices& logical,
                    const Expr& condition);
   void requireReachable(const Tensor& consumer, const Tensor& producer, const Indices& logical);

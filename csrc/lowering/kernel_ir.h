@@ -85,11 +85,6 @@ struct KernelIr {
   }
 };
 
-// Whether the op gives its one operand's element unchanged.
-constexpr bool isCopy(OpKind kind) {
-  return isView(kind) || kind == OpKind::Read || kind == OpKind::Gather || kind == OpKind::Partials;
-}
-
 // Whether the statement, or any inside it, satisfies `test`.
 template <class Test>
 bool anyStatement(const Statement& statement, const Test& test) {

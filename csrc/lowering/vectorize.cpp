@@ -28,13 +28,14 @@ Widening widen(const Statement& assignment, const Expr& element, const KernelIr&
   const TensorIndex& target = assignment.target;
   const Tensor& tensor = *target.tensor;
   if (tensor.op.kind == OpKind::Reduce) {
-    const bool takesVectors =
-        (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
-        tensor.operands[0]->type.tuple == Tuple::None && !dependsOn(target.index, element);
+    const bool takesVectors = info(tensor.op.reducer).takesVectors &&
+                              tensor.operands[0]->type.tuple == Tuple::None &&
+                              !dependsOn(target.index, element);
     return {takesVectors ? static_cast<int>(element.range().high + 1) : 1, false, true};
   }
+  if (tensor.op.mode == StoreMode::Add) return {};
   const int targetWidth = widthOf(target, element, kernel);
-  if (!isCopy(tensor.op.kind) || assignment.operands[0].tensor->memory == Memory::Local ||
+  if (!has(tensor.op.kind, kCopies) || assignment.operands[0].tensor->memory == Memory::Local ||
       assignment.operands[0].tensor->type != tensor.type) {
     return {tensor.memory == Memory::Local ? 1 : targetWidth, false, true};
   }
@@ -66,7 +67,8 @@ Expr worthLoadingWhole(const Expr& condition, const Expr& within, const TensorIn
 // Whether it moves elements into shared memory, or out of it by way of registers.
 bool touchesTile(const Statement& assignment) {
   const Tensor* tensor = assignment.target.tensor;
-  while (tensor->memory != Memory::Shared && isCopy(tensor->op.kind)) tensor = tensor->operands[0];
+  while (tensor->memory != Memory::Shared && has(tensor->op.kind, kCopies))
+    tensor = tensor->operands[0];
   return tensor->memory == Memory::Shared && !tensor->allocation.empty();
 }
 

@@ -130,7 +130,7 @@ class RepeatMover {
 
   std::optional<Copies> copiesThrough(const Tensor& tensor) {
     const Op& op = tensor.op;
-    const bool resizes = op.kind >= OpKind::Slice && op.kind <= OpKind::Cat;
+    const bool resizes = has(op.kind, kResizes);
     const bool pointwise = op.kind == OpKind::Cast || op.kind == OpKind::Copy ||
                            (op.kind == OpKind::Math && op.math != Math::Uniform);
     if (!resizes && !pointwise) return std::nullopt;

@@ -22,7 +22,7 @@ bool sumsCopiesExactly(const Tensor* x, const Expr& copies) {
   while (keepsValue(x)) x = x->operands[0];
   const bool isRounded = x->op.kind == OpKind::Input || x->op.kind == OpKind::Cast;
   if (!isRounded || !isNarrowFloat(x->dtype())) return copies.range().high <= 2;
-  const int spareBits = x->dtype() == DType::BFloat16 ? 16 : 13;
+  const int spareBits = info(DType::Float).digits - info(x->dtype()).digits;
   return !x->fusion.sizes.isLess(int64_t{1} << spareBits, copies);
 }
 

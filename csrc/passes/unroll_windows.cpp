@@ -1,4 +1,3 @@
-#include <map>
 #include <ranges>
 
 #include "ir/ops.h"
@@ -10,12 +9,8 @@ namespace {
 
 constexpr int64_t kLargestWindow = 16;
 constexpr int64_t kLongestRun = 4;
-const std::map<Reducer, Math> kCombines = {{Reducer::Sum, Math::Add},
-                                           {Reducer::Prod, Math::Mul},
-                                           {Reducer::Max, Math::Maximum},
-                                           {Reducer::Min, Math::Minimum}};
 
-Tensor* unroll(const Tensor& reduction) {
+Tensor* unroll(const Tensor& reduction, Math combine) {
   std::vector<Tensor*> terms = {reduction.operands[0]};
   for (const int axis : reducedAxes(reduction)) {
     for (Tensor* term : std::exchange(terms, {})) {
@@ -23,7 +18,6 @@ Tensor* unroll(const Tensor& reduction) {
         terms.push_back(slice(term, axis, i, 1));
     }
   }
-  const Math combine = kCombines.at(reduction.op.reducer);
   Tensor* result = terms[0];
   // Starting from 0 turns -0 into 0.
   if (combine == Math::Add)
@@ -59,7 +53,8 @@ void unrollWindows(Fusion& fusion) {
   const std::vector<int64_t> axesAfter = mostAxesAfter(sorted, orders.size());
   std::unordered_map<const Tensor*, Tensor*> replacements;
   for (const Tensor* tensor : sorted) {
-    if (tensor->op.kind != OpKind::Reduce || !kCombines.contains(tensor->op.reducer)) continue;
+    const std::optional<Math> combine = info(tensor->op.reducer).combine;
+    if (tensor->op.kind != OpKind::Reduce || !combine) continue;
     const auto [size, run, span] = reducedExtents(*tensor, orders[tensor->number]);
     const bool isWindow =
         run != size && isWithin(size, kLargestWindow) && isWithin(run, kLongestRun);
@@ -68,7 +63,7 @@ void unrollWindows(Fusion& fusion) {
     const bool isBroadcastBack = axesAfter[tensor->number] >= realAxes(*tensor->operands[0]);
     if (!isWindow && (!isShort || (isBroadcastBack && size != 2))) continue;
     fusion.statement = tensor->statement;
-    replacements[tensor] = unroll(*tensor);
+    replacements[tensor] = unroll(*tensor, *combine);
   }
   replaceUses(fusion, replacements);
 }

@@ -2,26 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace fuser {
 namespace {
 
-DType promoteTypes(DType a, DType b) {
-  const auto [low, high] = std::minmax(a, b);
-  if (low == DType::UInt8 && high == DType::Int8) return DType::Int16;
-  if (low == DType::Half && high == DType::BFloat16) return DType::Float;
-  return high;
-}
-
 int category(DType dtype) { return isFloating(dtype) ? 2 : dtype != DType::Bool; }
 
-double largestOf(DType dtype) {
-  if (dtype == DType::Half) return 65504;
-  if (dtype == DType::BFloat16) return 0x1.fep127;
-  if (dtype == DType::Float) return std::numeric_limits<float>::max();
-  if (dtype == DType::UInt8) return 255;
-  return std::ldexp(1, 8 * byteSize(dtype) - 1) - 1;
+// Within a category, the smallest dtype that has all values of both: int16 for uint8 and int8.
+DType promoteTypes(DType a, DType b) {
+  if (a == b || category(a) != category(b)) return category(a) > category(b) ? a : b;
+  const DTypeInfo* smallest = nullptr;
+  for (const DTypeInfo& row : allDTypes()) {
+    const auto covers = [&](const DTypeInfo& other) {
+      return row.digits >= other.digits && row.largest >= other.largest &&
+             (row.kind == other.kind || row.kind == DTypeInfo::Kind::Signed);
+    };
+    const bool isSmaller = smallest == nullptr || row.bytes < smallest->bytes;
+    if (isSmaller && category(row.dtype) == category(a) && covers(info(a)) && covers(info(b)))
+      smallest = &row;
+  }
+  FUSER_SUPPORTED(smallest, toString(a), " and ", toString(b), " have no common dtype");
+  return smallest->dtype;
 }
 
 }  // namespace
@@ -203,8 +204,8 @@ Term OpCall::floating(int position) const {
 void OpCall::checkFits(int position, DType dtype) const {
   const std::optional<double> number = literal(position);
   if (!number || dtype == DType::Bool || dtype == DType::Double) return;
-  const double largest = largestOf(dtype);
-  const double least = isFloating(dtype) || dtype == DType::UInt8 ? -largest : -largest - 1;
+  const double largest = info(dtype).largest;
+  const double least = info(dtype).kind == DTypeInfo::Kind::Signed ? -largest - 1 : -largest;
   FUSER_SUPPORTED(
       (*number >= least && *number <= largest) || (isFloating(dtype) && !std::isfinite(*number)),
       *number, " overflows ", toString(dtype));

@@ -36,17 +36,23 @@ std::string OpDefinition::shortName() const {
 }
 
 OpTable::OpTable() {
-  const std::pair<const char*, void (*)(OpTable&)> families[] = {
-      {"pointwise", addPointwiseOps}, {"activation", addActivationOps},
-      {"cast", addCastOps},           {"view", addViewOps},
-      {"resize", addResizeOps},       {"reduction", addReductionOps},
-      {"softmax", addSoftmaxOps},     {"normalization", addNormalizationOps},
-      {"loss", addLossOps},           {"indexing", addIndexingOps},
-      {"factory", addFactoryOps},     {"random", addRandomOps},
-      {"scalar", addScalarOps}};
-  for (const auto& [family, addOps] : families) {
+  constexpr bool kReduces = true;
+  const Family families[] = {{"pointwise", addPointwiseOps},
+                             {"activation", addActivationOps},
+                             {"cast", addCastOps},
+                             {"view", addViewOps},
+                             {"resize", addResizeOps},
+                             {"reduction", addReductionOps, kReduces},
+                             {"softmax", addSoftmaxOps, kReduces},
+                             {"normalization", addNormalizationOps, kReduces},
+                             {"loss", addLossOps, kReduces},
+                             {"indexing", addIndexingOps},
+                             {"factory", addFactoryOps},
+                             {"random", addRandomOps},
+                             {"scalar", addScalarOps}};
+  for (const Family& family : families) {
     family_ = family;
-    addOps(*this);
+    family.addOps(*this);
   }
 }
 
@@ -57,12 +63,13 @@ const OpTable& OpTable::instance() {
 
 void OpTable::add(std::string_view names, std::string_view parameters, const OpTraits& traits,
                   const OpDefinition::Translation& translation) {
-  OpDefinition op{.family = family_,
+  OpDefinition op{.family = family_.name,
                   .parameters = parseParameters(parameters),
                   .role = traits.role,
                   .resultCount = traits.resultCount,
                   .refusal = traits.refusal,
                   .updates = traits.updates,
+                  .reduces = traits.reduces.value_or(family_.reduces),
                   .translation = translation};
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {

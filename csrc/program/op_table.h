@@ -46,6 +46,7 @@ struct OpDefinition {
   int resultCount = 1;  // or kList
   Refusal refusal = nullptr;
   Updates updates = nullptr;
+  bool reduces = false;  // some call of it has a reduction
   Translation translation;
 
   std::vector<int> updated(const std::vector<Operand>& operands) const {
@@ -61,6 +62,7 @@ struct OpTraits {
   int resultCount = 1;
   OpDefinition::Refusal refusal = nullptr;
   OpDefinition::Updates updates = nullptr;
+  std::optional<bool> reduces;  // if it differs from the rest of its family
 };
 
 class OpTable {
@@ -85,7 +87,12 @@ class OpTable {
  private:
   OpTable();
 
-  std::string family_;  // of the ops being added
+  struct Family {
+    const char* name = "";
+    void (*addOps)(OpTable&) = nullptr;
+    bool reduces = false;
+  };
+  Family family_;  // of the ops being added
   std::map<std::string, OpDefinition, std::less<>> ops_;
 };
 

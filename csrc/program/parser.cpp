@@ -234,11 +234,4 @@ Program parseProgram(std::string_view text) {
   return Parser(text).parse();
 }
 
-std::optional<DType> findDType(std::string_view name) {
-  for (int i = 0; i <= static_cast<int>(DType::Double); ++i) {
-    if (toString(Type(static_cast<DType>(i))) == name) return static_cast<DType>(i);
-  }
-  return std::nullopt;
-}
-
 }  // namespace fuser

@@ -98,7 +98,5 @@ Program parseProgram(std::string_view text);
 std::string toString(const Program& program);
 std::string toString(const Operand& operand);
 std::string toString(ValueKind kind);
-// The dtype with PyTorch's name `name`, such as "bfloat16".
-std::optional<DType> findDType(std::string_view name);
 
 }  // namespace fuser

@@ -30,7 +30,10 @@ Enum parse(const char* noun, const std::string& text, Enum last) {
   return static_cast<Enum>(indexOf(names, text));
 }
 
-DType parseDType(const std::string& text) { return parse("supported dtype", text, DType::Double); }
+DType parseDType(const std::string& text) {
+  return parse("supported dtype", text, allDTypes().back().dtype);
+}
+
 Shape toShape(const Integers& sizes) { return {sizes.begin(), sizes.end()}; }
 
 std::string describe(const Tensor& tensor) {
@@ -154,11 +157,9 @@ void bindOps(Borrowed<Tensor>& tensor) {
   tensor.def("cast", [](Tensor* t, const std::string& dtype) { return cast(t, parseDType(dtype)); })
       .def("reduce",
            [](Tensor* t, const std::string& name, const std::vector<int>& axes) {
-             const std::map<std::string, Reducer> reducers = {{"sum", Reducer::Sum},
-                                                              {"prod", Reducer::Prod},
-                                                              {"amax", Reducer::Max},
-                                                              {"amin", Reducer::Min}};
-             return reduce(reducers.at(name), t, axes);
+             const auto found = std::ranges::find(allReducers(), name, &ReducerInfo::name);
+             FUSER_ASSERT(found != allReducers().end(), "there is no reducer ", name);
+             return reduce(found->reducer, t, axes);
            })
       .def("copy", copy)
       .def("permute", permute)

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "program/op_table.h"
 #include "python/bindings.h"
 
 namespace fuser {
@@ -80,9 +81,47 @@ py::tuple findRegionsOf(const py::list& values, const py::list& nodes, std::vect
   return py::make_tuple(regions, steps, unfused);
 }
 
+const char* roleName(OpRole role) {
+  switch (role) {
+    case OpRole::View:
+      return "view";
+    case OpRole::MaybeView:
+      return "maybe_view";
+    case OpRole::Cast:
+      return "cast";
+    case OpRole::Factory:
+      return "factory";
+    case OpRole::Scalar:
+      return "scalar";
+    case OpRole::Compute:
+      break;
+  }
+  return "compute";
+}
+
+// {"aten.sum.default": {"family": "reduction", "role": "compute", "reduces": True}, ...}
+py::dict opTraits() {
+  using namespace pybind11::literals;
+  py::dict traits;
+  for (const auto& [name, op] : OpTable::instance().all()) {
+    traits[name.c_str()] =
+        py::dict("family"_a = op.family, "role"_a = roleName(op.role), "reduces"_a = op.reduces);
+  }
+  return traits;
+}
+
+// Each with the dtype that it is computed in: {"bfloat16": "float32", ...}
+std::map<std::string, std::string> supportedDTypes() {
+  std::map<std::string, std::string> names;
+  for (const DTypeInfo& row : allDTypes()) names.emplace(row.name, info(row.compute).name);
+  return names;
+}
+
 void bindRegions(py::module_& module) {
   module.def("find_regions", findRegionsOf);
   module.def("supported_ops", supportedOps);
+  module.def("op_traits", opTraits);
+  module.def("supported_dtypes", supportedDTypes);
 }
 
 const Bindings kBindings(bindRegions);

@@ -26,8 +26,7 @@ std::string describe(const Plan& plan, const std::vector<int64_t>& values) {
   std::vector<int> used;
   for (const PlannedKernel& kernel : plan.kernels) {
     const KernelSource& source = kernel.source;
-    int64_t bytes = 0;
-    for (const Expr& moved : kernel.bytesMoved) bytes += evaluate(moved, plan.sizes, values);
+    const int64_t bytes = evaluate(kernel.bytesMoved, plan.sizes, values);
     text += str("\nkernel ", kernel.scheduler, ", of statements [", join(kernel.statements),
                 "], moves ", bytes, " bytes\nlaunch ", kernel.blocksX, " x ", kernel.blocksY,
                 " blocks of ", source.threadsX, " x ", source.threadsY, " in clusters of ",

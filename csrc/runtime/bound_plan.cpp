@@ -35,10 +35,8 @@ class Bound final : public BoundPlan {
       buffers_.back().strides = valuesOf(buffer.strides);
     }
     for (const PlannedKernel& kernel : plan_->kernels) {
-      int64_t moved = 0;
-      for (const int64_t bytes : valuesOf(kernel.bytesMoved)) moved += bytes;
-      launches_.push_back(
-          {valueOf(kernel.blocksX), valueOf(kernel.blocksY), valuesOf(kernel.sizes), moved});
+      launches_.push_back({valueOf(kernel.blocksX), valueOf(kernel.blocksY), valuesOf(kernel.sizes),
+                           valueOf(kernel.bytesMoved)});
     }
     for (const auto& [result, input] : plan_->reusable)
       buffers_[result].reusable = plan_->buffers[input].position;

@@ -1,4 +1,5 @@
-// The order of everything: passes, segmenter, schedulers, lowering, the printer, NVRTC.
+// From a translated fusion to compiled kernels: passes, the segmenter (which flattens each
+// candidate and asks the schedulers), lowering, the printer, NVRTC.
 #include "codegen/printer.h"
 #include "flat/overwriting.h"
 #include "id_model/validator.h"
@@ -41,34 +42,6 @@ std::vector<int> statementsOf(const Fusion& fusion) {
   return statements;
 }
 
-// What the kernel moves of each buffer, if caches serve whatever it reads twice.
-std::vector<Expr> bytesMoved(const Fusion& fusion) {
-  std::vector<Expr> read(fusion.buffers.size());
-  std::vector<Expr> moved(fusion.buffers.size());
-  std::vector<std::vector<Expr>> addresses(fusion.buffers.size());
-  for (const Tensor* tensor : fusion.sorted()) {
-    const Expr elements = product(tensor->shape());
-    if (tensor->op.kind == OpKind::Read) {
-      const int buffer = tensor->operands[0]->layout.buffer;
-      const Expr innermost = tensor->rank() == 0 ? 0 : tensor->op.symbols[tensor->rank() - 1];
-      const auto covers = [&](const Expr& earlier) {
-        return inSameRows(earlier, tensor->op.expr, innermost);
-      };
-      if (std::ranges::any_of(addresses[buffer], covers)) continue;
-      addresses[buffer].push_back(tensor->op.expr);
-      read[buffer] = read[buffer] + elements;
-    } else if (tensor->memory == Memory::Global && tensor->hasLoops()) {
-      moved[tensor->layout.buffer] = moved[tensor->layout.buffer] + elements;
-    }
-  }
-  for (int i = 0; i < count(moved); ++i) {
-    const Buffer& buffer = fusion.buffers[i];
-    moved[i] = (moved[i] + minimum(read[i], minimum(product(buffer.sizes), buffer.span()))) *
-               byteSize(buffer.type);
-  }
-  return moved;
-}
-
 // Pairs each result that one store makes with an input of its size that the same kernel is the last
 // to read, as the gradient of the logits is with the logits.
 std::map<int, int> findReusable(const std::vector<Segment>& segments,
@@ -76,7 +49,7 @@ std::map<int, int> findReusable(const std::vector<Segment>& segments,
   std::vector<int> stores(buffers.size());
   std::vector<const Segment*> lastReader(buffers.size());
   for (const Segment& piece : segments) {
-    for (const FlatStore& store : piece.flat.stores) ++stores[store.layout.buffer];
+    for (const FlatStore& store : piece.flat.stores) ++stores[store.buffer];
     for (const FlatValue& value : piece.flat.values) {
       if (value.buffer >= 0) lastReader[value.buffer] = &piece;
     }
@@ -84,8 +57,8 @@ std::map<int, int> findReusable(const std::vector<Segment>& segments,
   std::map<int, int> reusable;
   for (const Segment& piece : segments) {
     for (const FlatStore& store : piece.flat.stores) {
-      const Buffer& result = buffers[store.layout.buffer];
-      if (result.role != Buffer::Role::Output || stores[store.layout.buffer] != 1) continue;
+      const Buffer& result = buffers[store.buffer];
+      if (result.role != Buffer::Role::Output || stores[store.buffer] != 1) continue;
       const auto read = std::ranges::find_if(piece.flat.values, [&](const FlatValue& value) {
         if (value.buffer < 0 || lastReader[value.buffer] != &piece || stores[value.buffer] != 0)
           return false;
@@ -94,7 +67,7 @@ std::map<int, int> findReusable(const std::vector<Segment>& segments,
                input.span() == result.span() && canOverwrite(piece.flat, store, value.buffer);
       });
       if (read == piece.flat.values.end()) continue;
-      reusable[store.layout.buffer] = read->buffer;
+      reusable[store.buffer] = read->buffer;
       lastReader[read->buffer] = nullptr;
     }
   }
@@ -137,16 +110,17 @@ PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& na
           .blocksY = lowered.hardware.at(Parallel::BlockY).launched,
           .scheduler = scheduled.scheduler,
           .statements = statementsOf(fusion),
-          .bytesMoved = bytesMoved(fusion)};
+          .cuts = {scheduled.cut},
+          .bytesMoved = scheduled.bytesMoved};
 }
 
-std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
-                                         const Device& device, Plan& plan) {
+ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Device& device,
+                             Plan& plan) {
   runPasses(fusion, device);
   debugPrint("ir", [&] { return toString(fusion); });
   if (debugEnabled("validate")) validateGraphs(fusion);
 
-  std::vector<ScheduledKernel> schedules;
+  ScheduledKernels schedules;
   const std::vector<Segment> segments = segment(fusion, device);
   for (const Segment& piece : segments) {
     debugPrint("segments",
@@ -155,8 +129,6 @@ std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
     for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
       const std::string name = kernelName(program, statementsOf(*scheduled.fusion));
       plan.kernels.push_back(planKernel(scheduled, name, device));
-      plan.kernels.back().cuts = {
-          "blocks never wait for each other, so it adds up their partial results"};
       schedules.push_back(std::move(scheduled));
     }
     plan.kernels[first].cuts = piece.cuts;
@@ -168,7 +140,7 @@ std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
 
 void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan) {
   const Device& device = target.device;
-  std::vector<ScheduledKernel> schedules = planKernels(fusion, program, device, plan);
+  ScheduledKernels schedules = planKernels(fusion, program, device, plan);
   compileAll(plan.kernels, target);
 
   // A scheduler can only estimate registers. Fewer blocks at once are better than a spill.

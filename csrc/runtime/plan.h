@@ -24,7 +24,7 @@ struct PlannedKernel {
   std::string scheduler;
   std::vector<int> statements;
   std::vector<std::string> cuts;
-  std::vector<Expr> bytesMoved;  // for each buffer
+  Expr bytesMoved;
 };
 
 struct Plan {
@@ -32,7 +32,7 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<ArgumentSource> arguments;
   std::vector<PlannedKernel> kernels;
-  // For a result's buffer, an input's whose memory would do for it if the caller is done with that.
+  // For a result's buffer, an input's that it may overwrite if the caller donates that input.
   std::map<int, int> reusable;
 };
 
@@ -42,8 +42,8 @@ PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& na
 
 // From a fusion as it was translated to CUDA source: fills in the plan's buffers and kernels, and
 // returns the schedule of each kernel.
-std::vector<ScheduledKernel> planKernels(Fusion& fusion, const Program& program,
-                                         const Device& device, Plan& plan);
+ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Device& device,
+                             Plan& plan);
 
 // The whole compiler: planKernels, and then NVRTC or the emulator's compiler.
 void compile(Fusion& fusion, const Program& program, const Target& target, Plan& plan);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <numeric>
@@ -19,43 +20,29 @@ int alignmentOf(const void* data) {
 
 int64_t vectorMultiple(int64_t value) { return value % 8 == 0 ? 8 : value % 4 == 0 ? 4 : 1; }
 
-template <class T>
-T readAs(const void* data) {
-  T value;
-  std::memcpy(&value, data, sizeof value);
-  return value;
-}
-
 Number readElement(DType dtype, const void* data) {
-  switch (dtype) {
-    case DType::Bool:
-      return readAs<uint8_t>(data) != 0;
-    case DType::UInt8:
-      return int64_t{readAs<uint8_t>(data)};
-    case DType::Int8:
-      return int64_t{readAs<int8_t>(data)};
-    case DType::Int16:
-      return int64_t{readAs<int16_t>(data)};
-    case DType::Int32:
-      return int64_t{readAs<int32_t>(data)};
-    case DType::Int64:
-      return readAs<int64_t>(data);
-    case DType::Half: {
-      // Moved into a float's fields, the bits are off by the difference of the exponents' biases.
-      const uint32_t bits = readAs<uint16_t>(data);
-      const uint32_t moved = (bits & 0x8000U) << 16U | (bits & 0x7fffU) << 13U;
-      const bool special = (bits & 0x7c00U) == 0x7c00U;
-      return double{special ? std::bit_cast<float>(moved | 0x7f800000U)
-                            : std::bit_cast<float>(moved) * 0x1p112F};
-    }
-    case DType::BFloat16:
-      return double{std::bit_cast<float>(uint32_t{readAs<uint16_t>(data)} << 16U)};
-    case DType::Float:
-      return double{readAs<float>(data)};
-    case DType::Double:
+  const DTypeInfo& about = info(dtype);
+  uint64_t bits = 0;
+  std::memcpy(&bits, data, about.bytes);
+  const uint64_t sign = uint64_t{1} << (8 * about.bytes - 1);
+  switch (about.kind) {
+    case DTypeInfo::Kind::Bool:
+      return bits != 0;
+    case DTypeInfo::Kind::Unsigned:
+      return static_cast<int64_t>(bits);
+    case DTypeInfo::Kind::Signed:
+      return static_cast<int64_t>((bits ^ sign) - sign);
+    case DTypeInfo::Kind::Floating:
       break;
   }
-  return readAs<double>(data);
+  const uint64_t one = uint64_t{1} << (about.digits - 1);  // the implicit leading digit
+  const uint64_t fraction = bits % one;
+  const auto exponent = static_cast<int>(bits % sign / one);
+  const auto bias = static_cast<int>(sign / one / 2 - 1);
+  double size = std::ldexp(static_cast<double>(exponent == 0 ? fraction : one + fraction),
+                           std::max(exponent, 1) - bias - (about.digits - 1));
+  if (size > about.largest) size = fraction == 0 ? INFINITY : NAN;
+  return (bits & sign) != 0 ? -size : size;
 }
 
 // Calls `visit` with each tensor's position and the entry of its first size, and returns the entry

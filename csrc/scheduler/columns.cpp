@@ -33,8 +33,7 @@ ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
   const Reductions reductions = analyzeReductions(whole);
   std::vector<int> persistent = shape.streams ? std::vector<int>{} : fullLoads(whole);
   const FlatFusion flat = recomputeEachPass(whole, reductions, persistent, Memory::Local);
-  ScheduleBuilder builder(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction",
-                          shape.splitFactor);
+  ScheduleBuilder builder(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction");
   Reference loops = builder.reference();
   const auto [vectors, element] = loops.split(loops.merge(reductions.kept(flat)), shape.vector);
   const auto [block, thread] = loops.split(vectors, shape.threadsX);
@@ -123,7 +122,7 @@ class ColumnPlanner {
     int64_t bytes = 0;
     for (const Access& access : traffic_.accesses()) {
       const bool inVector = (access.axes & only(count(flat_.axes) - 1)) != 0;
-      if (!access.isStore && inVector && (access.axes & reductions_.main) != 0)
+      if (!access.isStore() && inVector && (access.axes & reductions_.main) != 0)
         bytes += traffic_.elementBytes(access);
     }
     return std::max<int64_t>(bytes, 1) * shape_.vector;
@@ -198,8 +197,10 @@ class ColumnPlanner {
 
 }  // namespace
 
-Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, const Device& device,
-                        SecondKernel second) {
+std::optional<Proposal> proposeColumns(const FlatFusion& flat, const Device& device,
+                                       SecondKernel second) {
+  const Reductions reductions = analyzeReductions(flat);
+  if (reductions.kind != Reductions::Kind::Columns) return std::nullopt;
   return ColumnPlanner(flat, reductions, device).plan(second);
 }
 

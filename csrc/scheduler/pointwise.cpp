@@ -58,13 +58,12 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
   int64_t registers = 0;
   int64_t heavyBytes = 0;
   for (const Access& access : traffic.accesses()) {
-    if (access.isStore || (access.axes & unrolled) == 0) continue;
+    if (access.isStore() || (access.axes & unrolled) == 0) continue;
     const bool spansVector = (access.axes & only(count(flat.axes) - 1)) != 0;
     const int64_t bytes = int64_t{traffic.elementBytes(access)} * (spansVector ? shape.vector : 1);
     registers += ceilDiv(bytes, 4);
     // A masked load is taken by only some of the threads.
-    const bool masked = flat.values[access.value].op.condition != 1;
-    if (traffic.isHeavy(access)) heavyBytes += masked ? bytes / 4 : bytes;
+    if (traffic.isHeavy(access)) heavyBytes += access.isMasked ? bytes / 4 : bytes;
   }
   const Expr iterations = flat.volume(unrolled);
   const bool large = flat.source->sizes.isLess(residentThreads(device) * shape.vector,
@@ -107,7 +106,7 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
   // One thread makes all the copies of a repeat along several axes, if they are few.
   AxisSet repeated = flat.allAxes() >> 1U;
   for (const Access& access : traffic.accesses()) {
-    if (!access.isStore) repeated &= ~access.axes;
+    if (!access.isStore()) repeated &= ~access.axes;
   }
   if ((repeated & shape.unrolled) != 0 && flat.volume(repeated).range().high <= kMostCopies)
     shape.unrolled = repeated;
@@ -156,12 +155,12 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
 
 }  // namespace
 
-Proposal proposePointwise(const FlatFusion& flat, const Device& device) {
-  return {Traffic(flat).cost(device, {}), [&device](const FlatFusion& taken) {
-            std::vector<ScheduledKernel> kernels;
-            kernels.push_back(schedule(taken, chooseShape(taken, Traffic(taken), device)));
-            return kernels;
-          }};
+std::optional<Proposal> proposePointwise(const FlatFusion& flat, const Device& device,
+                                         SecondKernel) {
+  if (flat.reducedAxes() != 0) return std::nullopt;
+  return Proposal{Traffic(flat).cost(device, {}), [&device](const FlatFusion& taken) {
+                    return alone(schedule(taken, chooseShape(taken, Traffic(taken), device)));
+                  }};
 }
 
 }  // namespace fuser

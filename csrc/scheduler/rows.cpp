@@ -235,8 +235,10 @@ class RowPlanner {
 
 }  // namespace
 
-Proposal proposeRows(const FlatFusion& flat, const Reductions& reductions, const Device& device,
-                     SecondKernel second) {
+std::optional<Proposal> proposeRows(const FlatFusion& flat, const Device& device,
+                                    SecondKernel second) {
+  const Reductions reductions = analyzeReductions(flat);
+  if (reductions.kind != Reductions::Kind::Rows) return std::nullopt;
   return RowPlanner(flat, reductions, device).plan(second);
 }
 

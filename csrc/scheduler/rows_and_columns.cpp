@@ -69,8 +69,10 @@ int64_t chooseSplitFactor(const FlatFusion& flat, AxisSet rows, const RowShape& 
 
 }  // namespace
 
-Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
-                               const Device& device) {
+std::optional<Proposal> proposeRowsAndColumns(const FlatFusion& flat, const Device& device,
+                                              SecondKernel) {
+  const Reductions reductions = analyzeReductions(flat);
+  if (reductions.kind != Reductions::Kind::RowsAndColumns) return std::nullopt;
   const Traffic traffic(flat);
   RowShape shape{.scheduler = "rows and columns", .prefetches = true};
   int64_t perVector = 0;
@@ -120,8 +122,9 @@ Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reducti
       batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
   const double cost = traffic.cost(
       device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
-  return {cost + (shape.splitFactor > 1 ? launchCost(device) : 0),
-          [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};
+  return Proposal{
+      cost + (shape.splitFactor > 1 ? launchCost(device) : 0),
+      [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};
 }
 
 }  // namespace fuser

@@ -1,44 +1,44 @@
 #include "scheduler/scheduler.h"
 
-#include "scheduler/tools/reductions.h"
-#include "support/containers.h"
 #include "support/error.h"
 
 namespace fuser {
-namespace {
 
-// `whole` may refuse, if there is another offer.
-Proposal cheaper(const std::function<Proposal()>& whole, const std::optional<Proposal>& other) {
-  try {
-    Proposal offer = whole();
-    return other && other->cost < offer.cost ? *other : offer;
-  } catch (const Refusal&) {
-    if (!other) throw;
-    return *other;
-  }
-}
-
-Proposal proposeReductions(const FlatFusion& flat, const Reductions& reductions,
-                           const Device& device, SecondKernel second) {
-  if (reductions.across != 0) return proposeRowsAndColumns(flat, reductions, device);
-  if ((reductions.main & only(count(flat.axes) - 1)) == 0)
-    return proposeColumns(flat, reductions, device, second);
-  return cheaper([&] { return proposeRows(flat, reductions, device, second); },
-                 second == SecondKernel::Allowed ? proposeSplitReduction(flat, reductions, device)
-                                                 : std::nullopt);
-}
-
-}  // namespace
+// The schedulers, in the order in which they are asked. The list both declares and collects them.
+// clang-format off
+#define FUSER_SCHEDULERS     \
+  proposeTranspose,          \
+  proposePointwise,          \
+  proposeRows,               \
+  proposeColumns,            \
+  proposeRowsAndColumns,     \
+  proposeSplitReduction,     \
+  proposeTransposeThenReduce
+// clang-format on
+Scheduler FUSER_SCHEDULERS;
 
 Proposal propose(const FlatFusion& flat, const Device& device, SecondKernel second) {
-  const Reductions reductions = analyzeReductions(flat);
-  if (reductions.main == 0) {
-    std::optional<Proposal> tiled = proposeTranspose(flat, device);
-    return tiled ? *std::move(tiled) : proposePointwise(flat, device);
+  std::optional<Proposal> best;
+  std::string refusal;  // the first
+  for (Scheduler* scheduler : {FUSER_SCHEDULERS}) {
+    try {
+      std::optional<Proposal> offer = scheduler(flat, device, second);
+      if (!offer) continue;
+      const bool isFinal = offer->isFinal;
+      if (!best || offer->cost < best->cost) best = std::move(offer);
+      if (isFinal) break;
+    } catch (const Refusal& error) {
+      if (refusal.empty()) refusal = error.what();
+    }
   }
-  return cheaper(
-      [&] { return proposeReductions(flat, reductions, device, second); },
-      second == SecondKernel::Allowed ? proposeTransposeThenReduce(flat, device) : std::nullopt);
+  if (!best) throw Refusal(refusal.empty() ? "no scheduler takes such a kernel" : refusal);
+  return *std::move(best);
+}
+
+ScheduledKernels alone(ScheduledKernel kernel) {
+  ScheduledKernels kernels;
+  kernels.push_back(std::move(kernel));
+  return kernels;
 }
 
 }  // namespace fuser

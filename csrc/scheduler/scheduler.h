@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,12 @@ struct ScheduledKernel {
   std::unique_ptr<Fusion> fusion;
   std::vector<int> buffers;  // for each of the fusion's, the one that it is in the whole program
   int minimumBlocks = 0;     // that should fit on a multiprocessor at once; 0 leaves it open
+  Expr bytesMoved;
+  std::string cut;  // for each but the first of a proposal, why it is a kernel of its own
 };
+
+using ScheduledKernels = std::vector<ScheduledKernel>;
+ScheduledKernels alone(ScheduledKernel kernel);
 
 // What `minimumBlocks` becomes if the kernel spills.
 constexpr int fewerBlocks(int blocks) { return blocks > 1 ? blocks * 3 / 4 : 1; }
@@ -28,36 +34,23 @@ constexpr int fewerBlocks(int blocks) { return blocks > 1 ? blocks * 3 / 4 : 1; 
 struct Proposal {
   // The time it should take, in bytes: as long as a plain copy needs to move that many.
   double cost = 0;
-  // One kernel, or more where the first leaves partial results.
-  std::function<std::vector<ScheduledKernel>(const FlatFusion&)> schedule;
+  std::function<ScheduledKernels(const FlatFusion&)> schedule;
+  bool isFinal = false;  // no scheduler later in the list is asked
 };
 
 enum class SecondKernel : uint8_t { Allowed, Forbidden };
 
-// Throws a Refusal if no scheduler accepts the fusion. One always accepts a single reduction whose
-// result is not broadcast back over what it reduced, and anything without a reduction.
+// Each scheduler is one function of this type in a file of its own, and a line in scheduler.cpp. It
+// returns nothing for a fusion that is not of its kind, and throws a Refusal for one that is but
+// that it cannot take. Even a proposal that loses leaves its guards behind, so a scheduler tests
+// the structure before it asks about sizes.
+using Scheduler = std::optional<Proposal>(const FlatFusion& flat, const Device& device,
+                                          SecondKernel second);
+
+// The cheapest proposal, and of equal ones the first. Throws a Refusal if no scheduler accepts the
+// fusion. One always accepts a single reduction whose result is not broadcast back over what it
+// reduced, and anything without a reduction.
 Proposal propose(const FlatFusion& flat, const Device& device,
                  SecondKernel second = SecondKernel::Allowed);
-
-// ---- The schedulers, one a file
-
-struct Reductions;
-
-Proposal proposePointwise(const FlatFusion& flat, const Device& device);
-std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& device);
-// Reductions along the axis that is innermost in memory.
-Proposal proposeRows(const FlatFusion& flat, const Reductions& reductions, const Device& device,
-                     SecondKernel second);
-// Reductions across it.
-Proposal proposeColumns(const FlatFusion& flat, const Reductions& reductions, const Device& device,
-                        SecondKernel second);
-// Both in one pass, as the backward of a norm needs.
-Proposal proposeRowsAndColumns(const FlatFusion& flat, const Reductions& reductions,
-                               const Device& device);
-// A transposing copy of what a reduction would read across its order in memory, and then the rest.
-std::optional<Proposal> proposeTransposeThenReduce(const FlatFusion& flat, const Device& device);
-// For proposeRows' reductions: some of the axes in one kernel, and the rest in another.
-std::optional<Proposal> proposeSplitReduction(const FlatFusion& flat, const Reductions& reductions,
-                                              const Device& device);
 
 }  // namespace fuser

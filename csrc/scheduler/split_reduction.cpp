@@ -10,7 +10,7 @@
 namespace fuser {
 namespace {
 
-// The axes of the first stage, or none.
+// The axes of the first kernel, or none.
 AxisSet firstAxes(const FlatFusion& flat, const Reductions& reductions) {
   if (reductions.nested == 0) {
     return reductions.broadcastBack ? 0 : reductions.main & ~reductions.innermostRun(flat);
@@ -24,11 +24,15 @@ AxisSet firstAxes(const FlatFusion& flat, const Reductions& reductions) {
 
 }  // namespace
 
-std::optional<Proposal> proposeSplitReduction(const FlatFusion& flat, const Reductions& reductions,
-                                              const Device& device) {
+std::optional<Proposal> proposeSplitReduction(const FlatFusion& flat, const Device& device,
+                                              SecondKernel second) {
+  const Reductions reductions = analyzeReductions(flat);
+  if (reductions.kind != Reductions::Kind::Rows || second == SecondKernel::Forbidden)
+    return std::nullopt;
   const AxisSet axes = firstAxes(flat, reductions);
   if (axes == 0) return std::nullopt;
-  return proposeBoth(splitAtAxes(flat, axes), device);
+  return proposeBoth(splitAtAxes(flat, axes), device,
+                     "the kernel before it reduces some of the axes, and it reduces the rest");
 }
 
 }  // namespace fuser

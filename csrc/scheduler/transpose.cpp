@@ -82,28 +82,11 @@ ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
   std::vector<Tensor*> transposed;  // these run along the other axis
   std::vector<Tensor*> loadedTiles;
   std::vector<Tensor*> storedTiles;
-  std::vector<Tensor*> columnReaders;
   for (const Access& access : shape.transposed) {
-    if (access.isStore) continue;
-    Tensor* load = builder.value(access.value);
-    load->memory = Memory::Shared;
-    transposed.push_back(load);
-    loadedTiles.push_back(load);
-    columnReaders.push_back(cacheAfter(*load, Memory::Local));
-  }
-  for (int i = 0; i < count(flat.stores); ++i) {
-    const Expr address = addressOf(flat.stores[i].layout, flat.axes);
-    if (std::ranges::none_of(shape.transposed, [&](const Access& access) {
-          return access.isStore && access.address == address &&
-                 access.buffer == flat.stores[i].layout.buffer;
-        })) {
-      continue;
-    }
-    Tensor* store = builder.stores()[i];
-    storedTiles.push_back(cacheOperand(*store, 0, Memory::Shared));
-    storedTiles.back()->type = store->type;
-    columnReaders.push_back(cacheOperand(*store, 0, Memory::Local));
-    appendAll(transposed, std::vector{columnReaders.back(), store});
+    transposed.push_back(builder.tensorOf(access));
+    const auto [tile, reader] = routeThroughShared(*transposed.back());
+    (access.isStore() ? storedTiles : loadedTiles).push_back(tile);
+    if (access.isStore()) transposed.push_back(reader);
   }
 
   const TileLoops main = tileLoops(builder, flat, shape, shape.main);
@@ -128,17 +111,14 @@ ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
 
 }  // namespace
 
-std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& device) {
-  if (flat.axes.size() < 2) return std::nullopt;
+std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& device,
+                                         SecondKernel) {
+  if (flat.axes.size() < 2 || flat.reducedAxes() != 0) return std::nullopt;
   const Traffic traffic(flat);
   TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
   int64_t transposedBytes = 0;  // for each element
   for (const Access& access : traffic.accesses()) {
-    // A tile has an element for each point of the axes. A masked load fills its gaps with zeros.
-    const FlatValue& value = flat.values[access.value];
-    const bool isMasked = !access.isStore && value.operands.empty() &&
-                          access.axes == flat.allAxes() && value.op.condition != 1;
-    if (!(flat.isPlain(access) || isMasked) || !traffic.isScattered(access)) continue;
+    if (!access.isFull || !traffic.isScattered(access)) continue;
     const int axis = traffic.unitAxis(access);
     if (shape.other.axis < 0) shape.other.axis = axis;
     if (axis != shape.other.axis) continue;
@@ -163,11 +143,10 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   const int64_t vectors =
       shape.main.tile * shape.other.tile / std::max(shape.main.vector, shape.other.vector);
   shape.threads = static_cast<int>(std::min<int64_t>({kThreads, device.threadsPerBlock, vectors}));
-  return Proposal{traffic.cost(device, {.tiled = true}), [shape](const FlatFusion& taken) {
-                    std::vector<ScheduledKernel> kernels;
-                    kernels.push_back(schedule(taken, shape));
-                    return kernels;
-                  }};
+  return Proposal{
+      .cost = traffic.cost(device, {.tiled = true}),
+      .schedule = [shape](const FlatFusion& taken) { return alone(schedule(taken, shape)); },
+      .isFinal = true};
 }
 
 }  // namespace fuser

@@ -49,6 +49,9 @@ bool widens(const Tensor& tensor) {
          byteSize(tensor.type) > byteSize(tensor.operands[0]->type);
 }
 
+// Whether it is new data, and not elements that are in memory or in another tensor already.
+bool computes(const Tensor& tensor) { return tensor.hasLoops() && !has(tensor.op.kind, kMoves); }
+
 // Whether storing its operand would be at least as good.
 bool passesThrough(const Tensor& tensor) { return isView(tensor.op.kind) || widens(tensor); }
 
@@ -61,9 +64,7 @@ class PointFinder {
     for (const Store& store : std::exchange(fusion_.stores, {})) {
       if (fusion_.buffers[store.layout.buffer].role == Buffer::Role::Input) {
         // A write is a bare copy from a point. As it reads no input, it can always run last.
-        Tensor* value = store.tensor->hasLoops() && store.tensor->op.kind < OpKind::Copy
-                            ? store.tensor
-                            : copy(store.tensor);
+        Tensor* value = computes(*store.tensor) ? store.tensor : copy(store.tensor);
         forced_.insert(value);
         writes_.push_back({copy(value), store.layout});
       } else {
@@ -99,8 +100,7 @@ class PointFinder {
         inner = withoutViews({inner.tensor->operands[0], inner.layout});
       }
       if (inner.tensor->op.kind != OpKind::Cat || !worthSplitting(inner)) {
-        const bool readable = store.tensor->op.kind > OpKind::Iota &&
-                              store.tensor->op.kind < OpKind::Copy &&
+        const bool readable = computes(*store.tensor) && store.tensor->op.kind != OpKind::Iota &&
                               store.tensor->type == fusion_.buffers[store.layout.buffer].type;
         result.push_back({readable ? store.tensor : copy(store.tensor), store.layout});
         continue;

@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "flat/flatten.h"
-#include "flat/overwriting.h"
+#include "flat/passes.h"
 #include "scheduler/tools/traffic.h"
 #include "segmenter/group_order.h"
 #include "segmenter/materialization.h"
@@ -21,17 +21,6 @@ constexpr int kFewGroups = 48;
 constexpr int kFewReaders = 6;
 constexpr double kSmallKernel = 1.25;  // launches
 constexpr int kMostAtOnce = 6;         // groups in one merge
-
-void requireSafeWrites(const FlatFusion& flat) {
-  for (const FlatStore& write : flat.stores) {
-    const int buffer = write.layout.buffer;
-    if (flat.source->buffers[buffer].role != Buffer::Role::Input) continue;
-    const auto writes =
-        std::ranges::count(flat.stores, buffer, [](const FlatStore& s) { return s.layout.buffer; });
-    FUSER_REFUSE_UNLESS(writes == 1 && canOverwrite(flat, write, buffer),
-                        "it would overwrite memory that other threads have yet to read");
-  }
-}
 
 class Segmenter {
  public:
@@ -95,8 +84,7 @@ class Segmenter {
     FUSER_ASSERT(!stores.empty(), "nobody needs ",
                  materialization_.points[points[0]].tensor->name());
     FlatFusion flat = flatten(fusion_, stores, bufferOf, budget);
-    requireSafeWrites(flat);
-    tileForReuse(flat, device_.cacheBytes);
+    runFlatPasses(flat, device_);
     Proposal proposal = propose(flat, device_);
     return {std::move(flat), std::move(proposal)};
   }
@@ -140,7 +128,7 @@ class Segmenter {
       };
       const FlatFusion& flat = segments_[group].flat;
       for (const FlatValue& value : flat.values) use(value.buffer);
-      for (const FlatStore& store : flat.stores) use(store.layout.buffer);
+      for (const FlatStore& store : flat.stores) use(store.buffer);
     }
     for (const auto& [buffer, groups] : users) {
       const int reach =

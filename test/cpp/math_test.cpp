@@ -28,8 +28,7 @@ KernelSource everyFunction(int inputs) {
   std::string calls;
   for (const std::string type : {"uint8_t", "int8_t", "int32_t", "int64_t", "float", "double"}) {
     calls += str("{ const ", type, " a = convert<", type, ">(x), b = convert<", type, ">(y);\n");
-    for (int i = 0; i <= static_cast<int>(Math::Uniform); ++i) {
-      const MathInfo& function = info(static_cast<Math>(i));
+    for (const MathInfo& function : allMath()) {
       if (!takes(type, function.math)) continue;
       const char* operands[] = {"a", "a, b",
                                 function.math == Math::Where ? "x < y, a, b" : "a, b, a"};

@@ -165,6 +165,12 @@ inline void writeMemory(T* address, const T& value) {
   emulator->write(address, &value, sizeof(T), alignof(T));
 }
 
+// No other thread runs between the two.
+template <class T>
+inline void addToMemory(T* global, T value) {
+  writeMemory(global, readMemory(global) + value);
+}
+
 inline char* dynamicShared() { return emulator->dynamicShared(); }
 
 template <class T, int Count, class Owner>

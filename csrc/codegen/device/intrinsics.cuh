@@ -94,6 +94,11 @@ FUSER_DEVICE void writeMemory(T* address, const T& value) {
   *address = value;
 }
 
+template <class T>
+FUSER_DEVICE void addToMemory(T* global, T value) {
+  atomicAdd(global, value);
+}
+
 FUSER_DEVICE char* dynamicShared() {
   extern __shared__ Access<16> dynamicSharedMemory[];
   return reinterpret_cast<char*>(dynamicSharedMemory);

@@ -26,6 +26,16 @@ FUSER_DEVICE void store(S* address, Value<S> value) {
   }
 }
 
+// To global memory, atomically, for types of 4 and 8 bytes.
+template <class S>
+FUSER_DEVICE void storeAdd(S* address, Value<S> value) {
+  if constexpr (kSame<S, int64_t>) {  // CUDA has only the unsigned form, whose bits are the same
+    addToMemory(reinterpret_cast<uint64_t*>(address), static_cast<uint64_t>(value));
+  } else {
+    addToMemory(address, value);
+  }
+}
+
 // N elements in registers, as they lie in memory: a row of bfloat16 takes half the registers that
 // it would as floats. Positions must be constants once loops are unrolled.
 template <class S, int N>

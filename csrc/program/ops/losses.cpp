@@ -173,10 +173,11 @@ void addLossOps(OpTable& t) {
         negativeLogLikelihood);
   t.add("nll_loss_backward",
         "grad_output, self, target, weight, reduction, ignore_index, total_weight",
-        negativeLogLikelihoodBackward);
+        {.reduces = false}, negativeLogLikelihoodBackward);
   t.add("cross_entropy_loss", usual + ", label_smoothing=0.0", crossEntropy);
   t.add("mse_loss", "self, target, reduction=1", squaredError);
-  t.add("mse_loss_backward", "grad_output, self, target, reduction", squaredErrorBackward);
+  t.add("mse_loss_backward", "grad_output, self, target, reduction", {.reduces = false},
+        squaredErrorBackward);
 }
 
 }  // namespace fuser

@@ -353,7 +353,8 @@ void addNormalizationOps(OpTable& t) {
         batchNorm);
   t.add("_native_batch_norm_legit_functional", running + "training, momentum, eps",
         {.resultCount = 5}, batchNorm);
-  t.add("_native_batch_norm_legit_no_training", running + "momentum, eps", three,
+  t.add("_native_batch_norm_legit_no_training", running + "momentum, eps",
+        {.resultCount = 3, .reduces = false},
         [](OpCall& call) { yieldBatchNorm(call, /*training=*/false); });
   t.add("native_batch_norm_backward",
         "grad_out, input, weight, running_mean, running_var, save_mean, save_invstd, train, eps, "

@@ -135,9 +135,7 @@ Term logit(Args x) {
 
 Term nanToNumber(Args x) {
   if (!isFloating(x.dtype())) return x[0];
-  double largest = std::numeric_limits<double>::max();
-  if (x.dtype() == DType::Float) largest = std::numeric_limits<float>::max();
-  if (x.isCoarse()) largest = x.dtype() == DType::Half ? 65504 : 0x1.fep127;
+  const double largest = info(x.dtype()).largest;
   const auto orElse = [&](int position, double usual) {
     return x.call.has(position) ? x[position] : Term(usual);
   };

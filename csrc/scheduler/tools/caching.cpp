@@ -32,6 +32,16 @@ Tensor* cacheOperand(Tensor& consumer, int operand, Memory memory) {
   return consumer.operands.at(operand) = stage(*consumer.operands[operand], memory);
 }
 
+SharedTile routeThroughShared(Tensor& access) {
+  if (access.op.kind == OpKind::Read) {
+    access.memory = Memory::Shared;
+    return {&access, cacheAfter(access, Memory::Local)};
+  }
+  Tensor* tile = cacheOperand(access, 0, Memory::Shared);
+  tile->type = access.type;
+  return {tile, cacheOperand(access, 0, Memory::Local)};
+}
+
 Domain idsLike(const Tensor& tensor, const Domain& like, const IdGraph& exact) {
   const Domain ids = tensor.allIds();
   Domain own;

@@ -1,5 +1,6 @@
 #include "scheduler/tools/partials.h"
 
+#include "flat/passes.h"
 #include "support/containers.h"
 #include "support/error.h"
 
@@ -10,16 +11,27 @@ bool reducesOver(const FlatValue& value, AxisSet axes) {
   return value.op.kind == OpKind::Reduce && value.reduced == axes;
 }
 
-// A new temporary for `copies` of the value, one after the other.
-Layout addScratchBuffer(const FlatFusion& flat, const FlatValue& value, int64_t copies) {
-  Shape sizes(flat.axes.size(), 1);
-  for (const int axis : members(value.axes)) sizes[axis] = flat.extent(axis);
-  Layout layout{.buffer = count(flat.source->buffers), .strides = denseStrides(sizes)};
-  for (const int axis : members(flat.allAxes() & ~value.axes)) layout.strides[axis] = 0;
-  const Expr elements = product(sizes);
+// A store of the value to a new temporary, which has room for that many copies of it.
+FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies = 1) {
+  const FlatValue& value = flat.values[index];
+  Expr address = 0;
+  for (const int axis : members(value.axes))
+    address = address * flat.extent(axis) + flat.axes[axis];
+  const Expr elements = flat.volume(value.axes);
   flat.source->buffers.push_back(
       {.type = value.type, .sizes = {copies, elements}, .strides = {elements, 1}});
-  return layout;
+  return {.value = index,
+          .buffer = count(flat.source->buffers) - 1,
+          .address = address,
+          .axes = value.axes,
+          .splitFactor = copies};
+}
+
+FlatValue loadOf(const FlatStore& store, Type type) {
+  return {.op = {.kind = OpKind::Read, .expr = store.address},
+          .type = type,
+          .buffer = store.buffer,
+          .axes = store.axes};
 }
 
 // Makes the first kernel store its partial result of a reduction, and returns the second's load of
@@ -48,17 +60,25 @@ TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& h
     second.values.push_back(std::move(value));
   }
   for (const FlatStore& store : flat.stores) {
-    (later[store.value] ? second : first).stores.push_back(store);
-    if (later[store.value]) second.stores.back().value = renumbered[store.value];
+    const bool isLater =
+        std::ranges::any_of(store.operands(), [&](int i) -> bool { return later[i]; });
+    (isLater ? second : first).stores.push_back(store);
+    if (isLater) second.stores.back().renumber([&](int i) { return renumbered[i]; });
   }
   first.prune();
   second.prune();
   AxisSet used = 0;
   for (const FlatValue& value : second.values) used |= value.axes | value.reduced;
-  for (const FlatStore& store : second.stores) used |= store.axes();
+  for (const FlatStore& store : second.stores) used |= store.axes;
   for (const int axis : members(flat.allAxes() & ~used)) second.axes[axis] = 0;
   arrangeAxes(second);
   return kernels;
+}
+
+ScheduledKernels inSequence(ScheduledKernels first, ScheduledKernels second, const char* reason) {
+  second.front().cut = reason;
+  std::ranges::move(second, std::back_inserter(first));
+  return first;
 }
 
 }  // namespace
@@ -71,14 +91,11 @@ TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFa
   return divide(flat, later, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
     const FlatValue& value = flat.values[index];
     if (!reducesOver(value, axes)) return std::nullopt;
-    const Layout layout = addScratchBuffer(flat, value, splitFactor);
-    const Expr elements = flat.volume(value.axes);
-    first.stores.push_back({index, layout, elements});
-    return FlatValue{.op = {.kind = OpKind::Read,
-                            .expr = addressOf(layout, later) + later[splitAxis] * elements},
-                     .type = value.type,
-                     .buffer = layout.buffer,
-                     .axes = value.axes | only(splitAxis)};
+    FlatValue load =
+        loadOf(first.stores.emplace_back(storeToScratch(flat, index, splitFactor)), value.type);
+    load.op.expr = load.op.expr + later[splitAxis] * flat.volume(value.axes);
+    load.axes |= only(splitAxis);
+    return load;
   });
 }
 
@@ -87,23 +104,15 @@ TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes) {
     FlatValue& value = first.values[index];
     if ((value.reduced & axes) != axes || value.reduced == axes) return std::nullopt;
     value.axes |= std::exchange(value.reduced, axes) & ~axes;
-    const Layout layout = addScratchBuffer(flat, value, 1);
-    first.stores.push_back({index, layout});
-    return FlatValue{.op = {.kind = OpKind::Read, .expr = addressOf(layout, flat.axes)},
-                     .type = value.type,
-                     .buffer = layout.buffer,
-                     .axes = value.axes};
+    return loadOf(first.stores.emplace_back(storeToScratch(first, index)), value.type);
   });
 }
 
 TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads) {
   TwoKernels kernels{{flat.source, flat.axes, flat.values}, flat};
   for (const int index : loads) {
-    FlatValue& load = kernels.second.values[index];
-    const Layout layout = addScratchBuffer(flat, load, 1);
-    kernels.first.stores.push_back({index, layout});
-    load.op.expr = addressOf(layout, flat.axes);
-    load.buffer = layout.buffer;
+    const FlatStore& copy = kernels.first.stores.emplace_back(storeToScratch(flat, index));
+    kernels.second.values[index] = loadOf(copy, flat.values[index].type);
   }
   kernels.first.prune();
   arrangeAxes(kernels.first);
@@ -111,15 +120,16 @@ TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads) {
   return kernels;
 }
 
-std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device) {
+std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device, const char* reason) {
   const auto both = std::make_shared<TwoKernels>(std::move(kernels));
+  verifyIfStrict(both->first, "a split in two kernels");
+  verifyIfStrict(both->second, "a split in two kernels");
   try {
     const Proposal first = propose(both->first, device);
     const Proposal second = propose(both->second, device);
     return Proposal{first.cost + second.cost, [=](const FlatFusion&) {
-                      std::vector<ScheduledKernel> all = first.schedule(both->first);
-                      std::ranges::move(second.schedule(both->second), std::back_inserter(all));
-                      return all;
+                      ScheduledKernels before = first.schedule(both->first);
+                      return inSequence(std::move(before), second.schedule(both->second), reason);
                     }};
   } catch (const Refusal&) {
     return std::nullopt;
@@ -137,18 +147,15 @@ void placePartials(const ScheduleBuilder& builder, const Reference& loops, const
   }
 }
 
-std::vector<ScheduledKernel> scheduleWithPartials(
+ScheduledKernels scheduleWithPartials(
     const FlatFusion& flat, AxisSet axes, int64_t splitFactor, const Device& device,
     const std::function<ScheduledKernel(const FlatFusion&)>& first) {
-  std::vector<ScheduledKernel> kernels;
-  if (splitFactor == 1) {
-    kernels.push_back(first(flat));
-    return kernels;
-  }
+  if (splitFactor == 1) return alone(first(flat));
   const TwoKernels halves = splitAtPartials(flat, axes, splitFactor);
-  kernels = propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
-  kernels.insert(kernels.begin(), first(halves.first));
-  return kernels;
+  ScheduledKernels rest =
+      propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
+  return inSequence(alone(first(halves.first)), std::move(rest),
+                    "blocks never wait for each other, so it adds up their partial results");
 }
 
 double partialBytes(const FlatFusion& flat, AxisSet axes) {

@@ -19,13 +19,13 @@ TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFa
 TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes);
 // The first kernel copies these loads, which have every axis, into the order of the axes.
 TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads);
-// Empty if no scheduler accepts one of them.
-std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device);
+// Empty if no scheduler accepts one of them. `reason` is why there is a second, for explain.
+std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device, const char* reason);
 // Spreads the new axis of the partial stores over the blocks of `partial`, a loop of the reference.
 void placePartials(const ScheduleBuilder& builder, const Reference& loops, const Id* partial);
 
 // Runs `first` on the fusion, or on its first half followed by whatever suits the second.
-std::vector<ScheduledKernel> scheduleWithPartials(
+ScheduledKernels scheduleWithPartials(
     const FlatFusion& flat, AxisSet axes, int64_t splitFactor, const Device& device,
     const std::function<ScheduledKernel(const FlatFusion&)>& first);
 // The bytes of one block's partial results for every kept element.

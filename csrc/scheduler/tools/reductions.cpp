@@ -21,7 +21,9 @@ AxisSet axesBroadcastBack(const FlatFusion& flat) {
     broadcast |= behind[i] & (value.axes | value.reduced);
     behind[i] |= value.reduced;
   }
-  for (const FlatStore& store : flat.stores) broadcast |= behind[store.value] & store.axes();
+  for (const FlatStore& store : flat.stores) {
+    for (const int operand : store.operands()) broadcast |= behind[operand] & store.axes;
+  }
   return broadcast;
 }
 
@@ -60,7 +62,10 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
         others == value.reduced || (value.reduced & reductions.main) == reductions.main, kMixed);
     role = others;
   }
+  reductions.kind =
+      (reductions.main & innermost) != 0 ? Reductions::Kind::Rows : Reductions::Kind::Columns;
   if (reductions.across == 0) return;
+  reductions.kind = Reductions::Kind::RowsAndColumns;
   FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
   FUSER_REFUSE_UNLESS(
       (reductions.broadcastBack & reductions.across) == 0 && !reducesAfter(flat, reductions.across),
@@ -80,7 +85,10 @@ std::vector<int> earliestPasses(const FlatFusion& flat) {
 }
 
 int storePass(const FlatFusion& flat, const std::vector<int>& pass, const FlatStore& store) {
-  return pass[store.value] + (flat.values[store.value].reduced != 0 ? 1 : 0);
+  int latest = 0;
+  for (const int operand : store.operands())
+    latest = std::max(latest, pass[operand] + (flat.values[operand].reduced != 0 ? 1 : 0));
+  return latest;
 }
 
 // Whether it has an element for each step of a pass. A column sum is computed once, however wide.
@@ -105,7 +113,9 @@ void countPasses(const FlatFusion& flat, Reductions& reductions) {
     all |= passes;
     lastNeeded[value] = std::max(lastNeeded[value], std::countr_zero(passes));
   };
-  for (const FlatStore& store : flat.stores) need(store.value, only(storePass(flat, pass, store)));
+  for (const FlatStore& store : flat.stores) {
+    for (const int operand : store.operands()) need(operand, only(storePass(flat, pass, store)));
+  }
   std::vector<int> carried(kMostPasses + 1);
   for (int i = count(flat.values) - 1; i >= 0; --i) {
     const FlatValue& value = flat.values[i];
@@ -176,8 +186,10 @@ FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reduction
       for (const int p : passes) copies[{i, p}] = add(value, p);
     }
   }
-  for (FlatStore& store : result.stores)
-    store.value = copyOf(store.value, storePass(flat, pass, store));
+  for (FlatStore& store : result.stores) {
+    const int inPass = storePass(flat, pass, store);
+    store.renumber([&](int value) { return copyOf(value, inPass); });
+  }
   return result;
 }
 

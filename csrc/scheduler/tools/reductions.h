@@ -8,6 +8,10 @@
 namespace fuser {
 
 struct Reductions {
+  // Rows are along the axis that is innermost in memory, and columns across it.
+  enum class Kind : uint8_t { None, Rows, Columns, RowsAndColumns };
+  Kind kind = Kind::None;
+
   AxisSet main = 0;    // reduced first; 0 if nothing is reduced
   AxisSet nested = 0;  // reduced after those, within the same row: group norm's channels
   AxisSet across = 0;  // the rows, if columns are summed too: a weight's gradient

@@ -142,7 +142,7 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
                                                                persistent, shape.persistentIn)
                                            : whole;
 
-  ScheduleBuilder builder(flat, shape.scheduler, shape.splitFactor);
+  ScheduleBuilder builder(flat, shape.scheduler);
   Reference loops = builder.reference();
   const bool sumsColumns = roles.across != 0;
   RowLoops rows = mergeRows(loops, flat, roles);
@@ -183,8 +183,8 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   // These divide or rescale once for a whole vector.
   const auto takesVectors = [](const Tensor& tensor) {
     return tensor.op.kind == OpKind::Reduce && tensor.operands[0]->type.tuple == Tuple::None &&
-           (tensor.type.tuple == Tuple::Moments || tensor.type.tuple == Tuple::MaxSum) &&
-           !tensor.loop.empty() && tensor.loop.back()->isReduction();
+           info(tensor.op.reducer).takesVectors && !tensor.loop.empty() &&
+           tensor.loop.back()->isReduction();
   };
   loops.mark(builder.tensors(takesVectors), columns.element, Parallel::Vectorize);
   for (Tensor* load : early) {
@@ -248,8 +248,7 @@ int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape
   return all.isConstant() ? std::min(most, powerOfTwoAtLeast(all.constant())) : most;
 }
 
-std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape& shape,
-                                          const Device& device) {
+ScheduledKernels scheduleRows(const FlatFusion& flat, const RowShape& shape, const Device& device) {
   const Reductions roles = analyzeReductions(flat);
   return scheduleWithPartials(
       flat, roles.across != 0 ? roles.across : roles.main, shape.splitFactor, device,

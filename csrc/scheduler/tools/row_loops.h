@@ -55,7 +55,6 @@ bool coverRow(const Cover& cover, RowShape& shape);
 // the answer does not depend on it, so that one kernel serves every batch size.
 int64_t rowsTogether(const FlatFusion& flat, AxisSet rows, const RowShape& shape, int64_t threads);
 
-std::vector<ScheduledKernel> scheduleRows(const FlatFusion& flat, const RowShape& shape,
-                                          const Device& device);
+ScheduledKernels scheduleRows(const FlatFusion& flat, const RowShape& shape, const Device& device);
 
 }  // namespace fuser

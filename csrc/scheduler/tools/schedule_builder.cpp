@@ -5,6 +5,7 @@
 #include "scheduler/tools/inlining.h"
 #include "scheduler/tools/loop_domains.h"
 #include "support/containers.h"
+#include "support/text.h"
 
 namespace fuser {
 
@@ -58,10 +59,13 @@ void Reference::mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel
   }
 }
 
-ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler, int64_t parts)
+ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler)
     : flat_(flat),
       kernel_{.scheduler = std::move(scheduler),
               .fusion = std::make_unique<Fusion>(flat.source->sizes)} {
+  verifyIfStrict(flat, str("the rewrites of the ", kernel_.scheduler, " scheduler"));
+  const auto [read, written] = bytesMoved(flat, Precision::Exact);
+  kernel_.bytesMoved = read + written;
   frame_ = make(DType::Bool, {.kind = OpKind::Constant}, {}, flat.allAxes());
   for (const FlatValue& value : flat.values) {
     Op op = value.op;
@@ -77,14 +81,14 @@ ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler, 
     values_.push_back(make(value.type, op, operands, value.axes, value.reduced));
   }
   fusion().statement = -1;
-  for (const FlatStore& store : flat.stores) addStore(store, parts);
+  for (const FlatStore& store : flat.stores) addStore(store);
 }
 
 Tensor* ScheduleBuilder::make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes,
                               AxisSet reduced) {
   Shape shape(flat_.axes.size(), 1);
   for (const int axis : members(axes | reduced)) shape[axis] = flat_.extent(axis);
-  if (op.kind == OpKind::Partials) shape.push_back(op.expr);
+  if (op.kind == OpKind::Partials) shape.push_back(op.symbols[count(shape)].limit().value_or(1));
   Tensor* tensor = fusion().make(type, std::move(op), std::move(operands), shape);
   for (const int axis : members(axes | reduced)) {
     Id* id = tensor->logical[axis];
@@ -107,20 +111,30 @@ Tensor* ScheduleBuilder::inputFor(int original) {
   return inputs_[buffer];
 }
 
-void ScheduleBuilder::addStore(const FlatStore& store, int64_t parts) {
-  Layout layout = store.layout;
-  layout.buffer = bufferFor(layout.buffer);
-  Op op{.kind = OpKind::Copy};
-  if (store.partStride) {
-    op = {.kind = OpKind::Partials, .expr = parts};
-    layout.strides.push_back(*store.partStride);
+void ScheduleBuilder::addStore(const FlatStore& store) {
+  Op op{.kind = OpKind::Write,
+        .mode = store.mode,
+        .expr = store.address,
+        .condition = store.mask,
+        .symbols = flat_.axes};
+  if (store.splitFactor > 1) {
+    op.kind = OpKind::Partials;
+    op.symbols.push_back(Expr::index("block", store.splitFactor));
+    op.expr = op.expr + op.symbols.back() * flat_.volume(store.axes);
   }
-  Tensor* tensor =
-      make(fusion().buffers[layout.buffer].type, op, {values_[store.value]}, store.axes());
+  appendAll(op.symbols, store.symbols);
+  std::vector<Tensor*> operands;
+  for (const int operand : store.operands()) operands.push_back(values_[operand]);
+  const int buffer = bufferFor(store.buffer);
+  Tensor* tensor = make(fusion().buffers[buffer].type, op, operands, store.axes);
   tensor->memory = Memory::Global;
-  tensor->layout = layout;
-  fusion().stores.push_back({tensor, layout});
+  tensor->layout.buffer = buffer;
+  fusion().stores.push_back({tensor, tensor->layout});
   stores_.push_back(tensor);
+}
+
+Tensor* ScheduleBuilder::tensorOf(const Access& access) const {
+  return access.isStore() ? stores_[access.store] : values_[access.value];
 }
 
 Reference ScheduleBuilder::reference() {

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "flat/accesses.h"
 #include "scheduler/scheduler.h"
 
 namespace fuser {
@@ -49,13 +50,13 @@ class Reference {
 
 class ScheduleBuilder {
  public:
-  // `parts` is the number of blocks that share each partial store.
-  ScheduleBuilder(const FlatFusion& flat, std::string scheduler, int64_t splitFactor = 1);
+  ScheduleBuilder(const FlatFusion& flat, std::string scheduler);
 
   Reference reference();
   Fusion& fusion() const { return *kernel_.fusion; }
   Tensor* value(int index) const { return values_[index]; }
   const std::vector<Tensor*>& stores() const { return stores_; }
+  Tensor* tensorOf(const Access& access) const;
   // All that have loops, and those of them that satisfy `wanted`.
   std::vector<Tensor*> tensors() const;
   std::vector<Tensor*> tensors(const std::function<bool(const Tensor&)>& wanted) const;
@@ -72,11 +73,11 @@ class ScheduleBuilder {
   Tensor* make(Type type, Op op, std::vector<Tensor*> operands, AxisSet axes, AxisSet reduced = 0);
   int bufferFor(int original);
   Tensor* inputFor(int original);
-  void addStore(const FlatStore& store, int64_t splitFactor);
+  void addStore(const FlatStore& store);
 
   const FlatFusion& flat_;
   ScheduledKernel kernel_;
-  Tensor* frame_ = nullptr;
+  Tensor* frame_ = nullptr;  // has every axis; the others' IDs are clones of its
   std::vector<Tensor*> values_;
   std::vector<Tensor*> stores_;
   std::vector<Tensor*> inputs_;    // by buffer

@@ -14,7 +14,7 @@ bool isRun(const FlatFusion& flat, const Access& access, int vector) {
   for (int axis = 0; axis < count(flat.axes); ++axis)
     position = position * flat.extent(axis) + flat.axes[axis];
   const Expr offset = access.address - position;
-  return flat.isPlain(access) && flat.axesOf(offset) == 0 && alignment(offset, vector) == vector &&
+  return access.isPlain() && flat.axesOf(offset) == 0 && alignment(offset, vector) == vector &&
          flat.source->buffers[access.buffer].alignment == kVectorBytes;
 }
 
@@ -41,19 +41,15 @@ std::optional<Staging> planStaging(const FlatFusion& flat, const Traffic& traffi
 
 StagedRows::StagedRows(ScheduleBuilder& builder, const FlatFusion& flat)
     : builder_(builder), vector_(Traffic(flat).fullVector()) {
-  auto nextStore = builder.stores().begin();
-  for (const Access& access : flat.accesses()) {
-    Tensor* tensor = access.isStore ? *nextStore++ : builder.value(access.value);
+  for (const Access& access : accessesOf(flat)) {
     if (!isRun(flat, access, vector_)) continue;
-    movers_.push_back(tensor);
-    if (access.isStore) {
-      tiles_.push_back(cacheOperand(*tensor, 0, Memory::Shared));
-      tiles_.back()->type = tensor->type;
-      movers_.push_back(cacheOperand(*tensor, 0, Memory::Local));
+    movers_.push_back(builder.tensorOf(access));
+    const auto [tile, reader] = routeThroughShared(*movers_.back());
+    tiles_.push_back(tile);
+    if (access.isStore()) {
+      movers_.push_back(reader);
     } else {
-      tensor->memory = Memory::Shared;
-      tiles_.push_back(tensor);
-      scalars_.emplace_back(tensor, cacheAfter(*tensor, Memory::Local));
+      scalars_.emplace_back(tile, reader);
     }
   }
 }

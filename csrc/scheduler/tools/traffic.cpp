@@ -1,7 +1,5 @@
 #include "scheduler/tools/traffic.h"
 
-#include <map>
-
 #include "support/containers.h"
 
 namespace fuser {
@@ -19,8 +17,7 @@ constexpr int64_t kShortestAlignedRow = 64;
 
 double instructions(const FlatFusion& flat) {
   const AxisSet innermost = flat.axes.empty() ? 0 : only(count(flat.axes) - 1);
-  AxisSet reduced = 0;
-  for (const FlatValue& value : flat.values) reduced |= value.reduced;
+  const AxisSet reduced = flat.reducedAxes();
   double perElement = 0;
   for (const FlatValue& value : flat.values) {
     if (value.axes == 0 && value.reduced == 0) continue;
@@ -47,26 +44,10 @@ bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value) {
   return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
 }
 
-Traffic::Traffic(const FlatFusion& flat) : flat_(flat), accesses_(flat.accesses()) {
-  const Expr innermost = flat.axes.empty() ? 0 : flat.axes.back();
-  std::map<int, std::vector<const Access*>> reads;  // by buffer
-  for (const Access& access : accesses_) {
+Traffic::Traffic(const FlatFusion& flat)
+    : flat_(flat), accesses_(accessesOf(flat)), moved_(bytesMoved(flat, Precision::Estimate)) {
+  for (const Access& access : accesses_)
     mostElements_ = std::max(mostElements_, access.bytes / elementBytes(access));
-    if (access.isStore) {
-      writtenBytes_ += access.bytes;
-    } else if (std::ranges::none_of(reads[access.buffer], [&](const Access* earlier) {
-                 return inSameRows(earlier->address, access.address, innermost);
-               })) {
-      reads[access.buffer].push_back(&access);
-    }
-  }
-  for (const auto& [index, distinct] : reads) {
-    const Buffer& buffer = flat.source->buffers[index];
-    int64_t bytes = 0;
-    for (const Access* access : distinct) bytes += access->bytes;
-    readBytes_ +=
-        std::min(bytes, flat.source->sizes.atMost(product(buffer.sizes)) * byteSize(buffer.type));
-  }
 }
 
 int Traffic::elementBytes(const Access& access) const {
@@ -125,7 +106,7 @@ int Traffic::vectorElements(AxisSet axes) const {
       const Expr address = substitute(access.address, flat_.axes, at);
       const bool whole = vectorWidth(address, element, buffer.type, buffer.alignment) == width;
       // A thread's scalar loads share cache lines; its scalar stores each touch a whole sector.
-      balance += whole ? access.bytes : -access.bytes * (access.isStore ? 4 : 1);
+      balance += whole ? access.bytes : -access.bytes * (access.isStore() ? 4 : 1);
     }
     if (balance >= 0) return width;
   }
@@ -150,7 +131,7 @@ std::optional<TransformSpec> Traffic::rowAlignment() const {
     sumsRows.push_back(follows || (value.reduced & ~only(innermost)) != 0);
   }
   for (const FlatStore& store : flat_.stores) {
-    if (isShared(store.axes()) && !sumsRows[store.value]) return std::nullopt;
+    if (isShared(store.axes) && !sumsRows[store.value]) return std::nullopt;
   }
   Expr row = 0;
   for (int axis = 0; axis < innermost; ++axis) row = row * flat_.extent(axis) + flat_.axes[axis];
@@ -163,7 +144,7 @@ std::optional<TransformSpec> Traffic::rowAlignment() const {
         .offset = substitute(access.address, flat_.axes, Indices(flat_.axes.size(), 0)),
         .step = flat_.stride(access.address, innermost - 1)};
     const bool linear = access.address == row * own.step + flat_.axes[innermost] + own.offset &&
-                        flat_.values[access.value].op.symbols.empty();
+                        !access.isIndirect && flat_.values[access.value].op.symbols.empty();
     if (!linear || (spec && *spec != own) ||
         flat_.source->buffers[access.buffer].alignment < kVectorBytes) {
       return std::nullopt;
@@ -186,7 +167,7 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
     // Loads share sectors through the cache. A store sends one for each element, unless the rows
     // are so short that a warp has several.
     const bool wastesSectors =
-        access.isStore && flat_.estimate(only(count(flat_.axes) - 1)) >= kWarpSize;
+        access.isStore() && flat_.estimate(only(count(flat_.axes) - 1)) >= kWarpSize;
     const double times = wastesSectors ? kSectorBytes / elementBytes(access) : 4;
     moved += (times - 1) * static_cast<double>(access.bytes);
   }
@@ -196,7 +177,7 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
   // of every launch.
   const double enough = kBytesInFlightPerThread * static_cast<double>(residentThreads(device));
   const double busy = std::min(usage.inFlight / enough, 1.0);
-  const double waiting = (static_cast<double>(readBytes_) + usage.extraBytes) / busy - enough;
+  const double waiting = (static_cast<double>(readBytes()) + usage.extraBytes) / busy - enough;
   // A multiprocessor can take only so much of the bandwidth, and does only its own arithmetic.
   const double atWork = std::min(usage.blocks / device.multiprocessors, 1.0);
   moved /= std::min(kMostBandwidthShares * atWork, 1.0);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "flat/flat_fusion.h"
+#include "flat/accesses.h"
 #include "support/device.h"
 
 namespace fuser {
@@ -14,8 +14,8 @@ class Traffic {
   explicit Traffic(const FlatFusion& flat);
 
   const std::vector<Access>& accesses() const { return accesses_; }
-  int64_t bytes() const { return readBytes_ + writtenBytes_; }
-  int64_t readBytes() const { return readBytes_; }
+  int64_t bytes() const { return (moved_.read + moved_.written).constant(); }
+  int64_t readBytes() const { return moved_.read.constant(); }
   int elementBytes(const Access& access) const;
   // Whether it is large enough to decide the time. A bias or a row's statistic is not.
   bool isHeavy(const Access& access) const;
@@ -51,8 +51,7 @@ class Traffic {
  private:
   const FlatFusion& flat_;
   std::vector<Access> accesses_;
-  int64_t readBytes_ = 0;
-  int64_t writtenBytes_ = 0;
+  BytesMoved moved_;
   int64_t mostElements_ = 0;
 };
 

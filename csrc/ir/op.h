@@ -1,0 +1,105 @@
+// What a tensor or a flat value computes. Each kind and each reducer has a row in op.cpp.
+//
+// A switch over OpKind has no `default:`, so a new kind fails to build until each has a case for
+// it.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/expr.h"
+#include "ir/math.h"
+#include "ir/type.h"
+
+namespace fuser {
+
+enum class OpKind : uint8_t {
+  Input,     // a tensor in global memory
+  Constant,  // `value`
+  Argument,  // the kernel argument at `position`
+  Iota,      // `expr`, of the element's indices
+  Math,
+  Cast,
+  Field,       // the field of a tuple at `position`
+  CheckIndex,  // the operand; the kernel fails if `condition` holds and it is not in [0, `expr`)
+  Reduce,      // over the logical axes of kind Reduction, which consumers see as broadcasts
+  Copy,
+  Permute,
+  Unsqueeze,
+  Squeeze,
+  Expand,
+  Reshape,
+  Slice,
+  Pad,      // `value` outside the operand
+  Cat,      // along the axis at `position`
+  Gather,   // operand 0, with the other operands as its indices on the axes that `axes` omits
+  Read,     // operand 0 at the address `expr` where `condition` holds, else zero
+  Write,    // operand 0 goes to the address `expr` where `condition` holds, as `mode` says
+  Partials  // a Write of each block's partial result of a reduction, along a new last axis
+};
+
+// These combine with |.
+enum OpTrait : uint8_t {
+  kLeaf = 1,         // it is there without being computed
+  kMoves = 2,        // it does no arithmetic
+  kCopies = 4,       // each of its elements is one of operand 0
+  kView = 8,         // which one depends on the indices alone, so strides may express it
+  kRearranges = 16,  // and it has each of them exactly once
+  kResizes = 32,     // it cuts or extends the axis at `position`
+  kWrites = 64,      // it is a store with its own address
+  kFlat = 128        // the flat IR may hold it
+};
+
+struct OpKindInfo {
+  OpKind kind;
+  std::string_view name;
+  int traits = 0;
+};
+
+const OpKindInfo& info(OpKind kind);
+inline bool has(OpKind kind, OpTrait trait) { return (info(kind).traits & trait) != 0; }
+inline bool isView(OpKind kind) { return has(kind, kView); }
+
+enum class Reducer : uint8_t { Sum, Prod, Max, Min, Moments, MaxSum, ArgMax, ArgMin };
+
+struct ReducerInfo {
+  Reducer reducer;
+  std::string_view name;
+  std::string_view deviceName;  // in codegen/device/reducers.cuh
+  Tuple tuple = Tuple::None;
+  std::optional<Math> combine;    // the same for two elements, if a pointwise function is
+  std::optional<int64_t> ofNone;  // the result for an empty axis, if eager has one
+  bool takesVectors = false;      // it does less work for each element if given several at once
+};
+
+const ReducerInfo& info(Reducer reducer);
+std::span<const ReducerInfo> allReducers();
+
+enum class StoreMode : uint8_t { Set, Add };  // adding is atomic
+
+// What is computed, apart from the operands. A kind uses only the fields that its comment names.
+struct Op {
+  OpKind kind = OpKind::Copy;
+  Math math = Math::Add;
+  Reducer reducer = Reducer::Sum;
+  StoreMode mode = StoreMode::Set;
+  Number value = false;
+  int position = 0;
+  // A Cast to 16 bits that is skipped unless its result is stored.
+  bool optional = false;
+  Expr expr;
+  Expr condition = 1;
+  // The symbols in `expr` and `condition`: one for each logical axis, and then one for each of the
+  // last operands, whose value it stands for.
+  std::vector<Expr> symbols;
+  // For each axis of operand 0, the root axis that it is, or -1. Empty means the same position.
+  std::vector<int> axes;
+
+  bool operator==(const Op&) const = default;
+};
+
+std::string toString(const Op& op);
+
+}  // namespace fuser
