@@ -1,20 +1,33 @@
-# Joins the device headers into the two preludes that csrc/codegen/prelude.h declares.
+# Embeds the device headers, as csrc/codegen/prelude.h declares them.
 #   cmake -DHEADERS=<folder> -DOUTPUT=<file.cpp> -P embed.cmake
 
-set(shared scalars.cuh memory.cuh random.cuh math.cuh reducers.cuh all_reduce.cuh)
+set(gpu types.cuh intrinsics.cuh)
+set(emulator types.cuh emulator_calls.h host_intrinsics.cuh)
+set(common scalars.cuh memory.cuh math.cuh)
+set(optional random.cuh reducers.cuh all_reduce.cuh)
 
-function(embed name)
+# Sets `literal` to the headers as one C++ string, and `digest` to their hash.
+function(join_headers)
   set(text "")
   foreach(header ${ARGN})
     file(READ "${HEADERS}/${header}" content)
     string(APPEND text "#line 1 \"${header}\"\n${content}")
   endforeach()
-  string(SHA256 digest "${text}")
-  string(APPEND source "const Prelude ${name} = {R\"prelude(${text})prelude\", \"${digest}\"};\n")
-  set(source "${source}" PARENT_SCOPE)
+  string(SHA256 hash "${text}")
+  set(literal "R\"prelude(${text})prelude\"" PARENT_SCOPE)
+  set(digest "\"${hash}\"" PARENT_SCOPE)
 endfunction()
 
 set(source "#include \"codegen/prelude.h\"\nnamespace fuser {\n")
-embed(kGpuPrelude types.cuh intrinsics.cuh ${shared})
-embed(kEmulatorPrelude types.cuh emulator_calls.h host_intrinsics.cuh ${shared})
-file(WRITE "${OUTPUT}" "${source}}\n")
+join_headers(${emulator} ${common} ${optional})
+string(APPEND source "const Prelude kEmulatorPrelude = {${literal}, ${digest}};\n")
+join_headers(${gpu} ${common})
+string(APPEND source "const Prelude kGpuPrelude = {${literal}, ")
+join_headers(${gpu} ${common} ${optional})
+string(APPEND source "${digest}};\nconstexpr DeviceHeader kHeaders[] = {\n")
+foreach(header ${optional})
+  join_headers(${header})
+  string(APPEND source "{\"${header}\", ${literal}},\n")
+endforeach()
+string(APPEND source "};\nconst std::span<const DeviceHeader> kOptionalHeaders = kHeaders;\n}\n")
+file(WRITE "${OUTPUT}" "${source}")

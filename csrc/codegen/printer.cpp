@@ -96,10 +96,22 @@ class Printer {
                 kernel_.launched(Parallel::ThreadX) * kernel_.launched(Parallel::ThreadY), ", ",
                 minimumBlocks, ") ", name, "(\n    ", join(parameters, ",\n    "), ") {\n",
                 hardware, reducers_, out_.text().substr(hardware.size()), "}\n"),
-            out_.sizeParameters(), arguments_};
+            out_.sizeParameters(), arguments_, headers()};
   }
 
  private:
+  std::set<std::string> headers() const {
+    std::set<std::string> needed;
+    for (const Tensor* tensor : kernel_.fusion->sorted()) {
+      const Op& op = tensor->op;
+      if (op.kind == OpKind::Math && op.math == Math::Uniform) needed.insert("random.cuh");
+      if (op.kind == OpKind::Reduce || tensor->type.tuple != Tuple::None)
+        needed.insert("reducers.cuh");
+    }
+    if (!reducers_.empty()) needed.insert("all_reduce.cuh");
+    return needed;
+  }
+
   void declareHardware() {
     const int cluster = kernel_.launched(Parallel::Cluster);
     const std::map<Parallel, std::string> sources = {

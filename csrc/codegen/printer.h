@@ -1,6 +1,7 @@
 // A lowered kernel as CUDA source. The functions that it calls are in device/.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,8 @@ namespace fuser {
 struct PrintedKernel {
   std::string code;
   std::vector<Expr> sizes;
-  std::vector<int> arguments;  // their positions in Sizes; each is a double, an int64 or a bool
+  std::vector<int> arguments;     // their positions in Sizes; each is a double, an int64 or a bool
+  std::set<std::string> headers;  // the optional ones of device/ that the code needs
 };
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks);

@@ -29,6 +29,7 @@ enum DeviceAttribute : int {
 enum FunctionAttribute : int { kMostDynamicSharedBytes = 8, kAllowLargeClusters = 14 };
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kClusterDimension = 4;
+constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kPortableClusterBlocks = 8;
 
 struct LaunchAttribute {
@@ -191,7 +192,9 @@ GpuFunction::GpuFunction(const KernelSource& source, const std::string& cubin, i
       threadsX_(source.threadsX),
       threadsY_(source.threadsY),
       clusterBlocks_(source.clusterBlocks),
-      sharedBytes_(source.sharedBytes) {
+      sharedBytes_(source.sharedBytes),
+      isDependent_(source.isDependent),
+      wideParameters_(source.wideParameters) {
   const Driver& api = driver();
   check(api.devicePrimaryCtxRetain(&context_, findDevice(ordinal)), "open", "the GPU's context");
   const ContextScope context(context_);
@@ -215,16 +218,23 @@ void GpuFunction::launch(const Launch& launch) const {
   // The driver knows each parameter's size, and reads that many bytes from its slot.
   static thread_local std::vector<void*> parameters;
   parameters.clear();
-  for (const uint64_t& slot : launch.arguments) parameters.push_back(const_cast<uint64_t*>(&slot));
+  for (size_t slot = 0; slot < launch.arguments.size();) {
+    const auto wide = wideParameters_.find(static_cast<int>(parameters.size()));
+    parameters.push_back(const_cast<uint64_t*>(&launch.arguments[slot]));
+    slot += wide == wideParameters_.end() ? 1 : wide->second;
+  }
 
-  LaunchAttribute cluster{kClusterDimension, {clusterBlocks_, 1, 1}};
+  std::array<LaunchAttribute, 2> attributes{};
+  unsigned used = 0;
+  if (clusterBlocks_ > 1) attributes[used++] = {kClusterDimension, {clusterBlocks_, 1, 1}};
+  if (isDependent_) attributes[used++] = {kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{
       .grid = {static_cast<unsigned>(launch.blocksX), static_cast<unsigned>(launch.blocksY), 1},
       .block = {threadsX_, threadsY_, 1},
       .sharedBytes = sharedBytes_,
       .stream = launch.stream,
-      .attributes = clusterBlocks_ > 1 ? &cluster : nullptr,
-      .attributeCount = clusterBlocks_ > 1 ? 1U : 0U};
+      .attributes = used > 0 ? attributes.data() : nullptr,
+      .attributeCount = used};
   const ContextScope context(context_);
   check(driver().launchKernelEx(&config, function_, parameters.data(), nullptr), "launch", name_);
 }

@@ -20,6 +20,8 @@ class GpuFunction {
  private:
   std::string name_;
   unsigned threadsX_, threadsY_, clusterBlocks_, sharedBytes_;
+  bool isDependent_;
+  std::map<int, int> wideParameters_;
   void* context_ = nullptr;
   void* function_ = nullptr;
 };

@@ -47,8 +47,13 @@ std::string describe(const Target& target) {
 }
 
 std::string compile(const KernelSource& source, const Target& target) {
-  const std::string unit = str(kGpuPrelude.text, "#line 1 \"", source.name, "\"\n", source.code);
-  const Cubin cubin = compileCubin(source.name, unit, target.device.architecture);
+  std::string unit(kGpuPrelude.text);
+  for (const auto& [name, text] : kOptionalHeaders) {
+    if (!source.headers || source.headers->contains(std::string(name))) unit += text;
+  }
+  unit += str("#line 1 \"", source.name, "\"\n", source.code);
+  const Cubin cubin =
+      compileCubin(source.name, unit, target.device.architecture, source.architectureSuffix);
   return str(cubin.registers, ' ', cubin.spillBytes, '\n', cubin.image);
 }
 

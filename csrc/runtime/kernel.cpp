@@ -55,16 +55,13 @@ void checkSource(const KernelSource& source, const Device& device) {
   FUSER_ASSERT(source.sharedBytes >= 0 && source.sharedBytes <= device.sharedBytesPerBlock,
                source.name, " has ", source.sharedBytes, " bytes of shared memory, but ",
                device.name, " allows ", device.sharedBytesPerBlock);
-}
-
-std::string memoryKey(const KernelSource& source) {
-  return str(source.name, ' ', source.threadsX, ' ', source.threadsY, ' ', source.clusterBlocks,
-             ' ', source.sharedBytes, '\n', source.code);
+  FUSER_ASSERT(!source.isDependent || device.architecture >= 90, source.name,
+               " needs dependent launch, which ", device.name, " lacks");
 }
 
 KernelPointer makeKernel(const KernelSource& source, const Target& target) {
   const Backend& backend = target.kind == Target::Kind::Emulator ? kEmulatorBackend : kGpuBackend;
-  const std::string key = str(backend.describe(target), '\n', source.name, '\n', source.code);
+  const std::string key = str(backend.describe(target), '\n', source.key());
   if (const std::optional<std::string> binary = readCache(key)) {
     ++stats().diskHits;
     return backend.load(source, *binary, target);
@@ -96,7 +93,7 @@ void runJob(Job& job, const Target& target) {
   } catch (...) {
     // Forgotten, since the cause may pass: memory is freed, or NVRTC is installed.
     const std::lock_guard lock(table().mutex);
-    table().kernels.erase({&target, memoryKey(*job.source)});
+    table().kernels.erase({&target, job.source->key()});
     job.result.set_exception(std::current_exception());
   }
 }
@@ -123,6 +120,15 @@ void runJobs(std::vector<Job>& jobs, const Target& target) {
 
 }  // namespace
 
+std::string KernelSource::key() const {
+  // A new field fails to build here until it is named.
+  const auto& [kernel, text, x, y, cluster, shared, needed, suffix, dependent, wide] = *this;
+  const auto slots = [](const auto& entry) { return str(entry.first, ':', entry.second); };
+  return str(kernel, ' ', x, ' ', y, ' ', cluster, ' ', shared, " [",
+             needed ? join(*needed) : "all", "] ", suffix, ' ', dependent, " [",
+             join(wide, ", ", slots), "]\n", text);
+}
+
 std::vector<KernelPointer> compileKernels(std::span<const KernelSource> sources,
                                           const Target& target) {
   for (const KernelSource& source : sources) checkSource(source, target.device);
@@ -134,7 +140,7 @@ std::vector<KernelPointer> compileKernels(std::span<const KernelSource> sources,
     const std::lock_guard lock(table().mutex);
     if (table().kernels.size() > kKeptKernels) dropUnusedKernels();
     for (const KernelSource& source : sources) {
-      const auto [entry, isNew] = table().kernels.try_emplace({&target, memoryKey(source)});
+      const auto [entry, isNew] = table().kernels.try_emplace({&target, source.key()});
       if (isNew) entry->second = jobs.emplace_back(Job{&source, {}}).result.get_future();
       futures.push_back(entry->second);
     }

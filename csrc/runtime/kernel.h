@@ -3,7 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +38,7 @@ void setEmulatedDevice(const std::string& deviceName);
 // can. Only the first call for a GPU costs anything.
 const std::string& gpuRefusal(int ordinal);
 
+// All that it takes to compile and launch a kernel, but for the grid and the arguments.
 struct KernelSource {
   std::string name;
   std::string code;  // without the device headers, which the compiler puts before it
@@ -42,6 +46,17 @@ struct KernelSource {
   int threadsY = 1;
   int clusterBlocks = 1;  // along x
   int sharedBytes = 0;    // dynamic
+  // Which of the optional device headers it needs, such as "random.cuh". All, if this is not set.
+  std::optional<std::set<std::string>> headers;
+  std::string architectureSuffix;  // "a" makes sm_90a, whose instructions no later GPU has
+  // Programmatic dependent launch: it may start before the kernel ahead of it ends, and must wait
+  // for that one itself. Needs sm_90.
+  bool isDependent = false;
+  // By position, how many 8-byte slots each parameter of more than one takes.
+  std::map<int, int> wideParameters;
+
+  // Equal only for equal sources. Both the cache in memory and that on disk use it.
+  std::string key() const;
 };
 
 // A buffer that a kernel is given. The emulator checks each access against these.
@@ -54,7 +69,7 @@ struct MemoryRegion {
 struct Launch {
   int64_t blocksX = 1;  // counts every block of every cluster
   int64_t blocksY = 1;
-  // One slot for each parameter, with its value in the low bytes.
+  // One slot for each parameter, with its value in the low bytes, or several for a wide one.
   std::span<const uint64_t> arguments;
   void* stream = nullptr;
   std::span<const MemoryRegion> regions;  // for the emulator only

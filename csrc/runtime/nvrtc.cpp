@@ -148,9 +148,9 @@ std::string targetName(const Nvrtc& api, int architecture) {
   return str("compute_", nearest);
 }
 
-std::vector<std::string> options(int architecture) {
+std::vector<std::string> options(int architecture, const std::string& suffix = "") {
   const Nvrtc& api = nvrtc();
-  std::vector<std::string> words = {"--gpu-architecture=" + targetName(api, architecture),
+  std::vector<std::string> words = {"--gpu-architecture=" + targetName(api, architecture) + suffix,
                                     "--std=c++17", "--fmad=false", "--ptxas-options=-v"};
   // Leaves out declarations of textures and the runtime API, which are slow to read.
   if (api.isAtLeast(12, 4)) words.emplace_back("--minimal");
@@ -191,9 +191,10 @@ NvrtcInfo nvrtcInfo() { return nvrtc().info; }
 
 std::string nvrtcOptions(int architecture) { return join(options(architecture), " "); }
 
-Cubin compileCubin(const std::string& name, const std::string& source, int architecture) {
+Cubin compileCubin(const std::string& name, const std::string& source, int architecture,
+                   const std::string& suffix) {
   const Nvrtc& api = nvrtc();
-  const std::vector<std::string> words = options(architecture);
+  const std::vector<std::string> words = options(architecture, suffix);
   static std::once_flag first;
   std::call_once(first, getPastSignalHandlers, api);
 

@@ -13,7 +13,7 @@ struct NvrtcInfo {
 };
 NvrtcInfo nvrtcInfo();
 
-// The options that compileCubin uses, as one line.
+// The options that compileCubin uses, as one line, without a suffix.
 std::string nvrtcOptions(int architecture);
 
 struct Cubin {
@@ -22,7 +22,8 @@ struct Cubin {
   int spillBytes = 0;  // stored to local memory by one thread
 };
 
-// `source` is a whole translation unit with the one kernel `name`.
-Cubin compileCubin(const std::string& name, const std::string& source, int architecture);
+// `source` is a whole translation unit with the one kernel `name`. `suffix` is the "a" of sm_90a.
+Cubin compileCubin(const std::string& name, const std::string& source, int architecture,
+                   const std::string& suffix = "");
 
 }  // namespace fuser

@@ -115,6 +115,25 @@ TEST_F(Cache, EqualSourcesCompileOnceAcrossThreads) {
   EXPECT_EQ(stats().compiles, before + 2);
 }
 
+TEST_F(Cache, TheKeyCoversEveryFieldOfASource) {
+  const std::vector<KernelSource> sources = {{},
+                                             {.name = "k"},
+                                             {.code = "k"},
+                                             {.threadsX = 2},
+                                             {.threadsY = 2},
+                                             {.clusterBlocks = 2},
+                                             {.sharedBytes = 2},
+                                             {.headers = std::set<std::string>()},
+                                             {.headers = std::set<std::string>{"random.cuh"}},
+                                             {.architectureSuffix = "a"},
+                                             {.isDependent = true},
+                                             {.wideParameters = {{0, 2}}},
+                                             {.wideParameters = {{1, 2}}}};
+  std::set<std::string> keys;
+  for (const KernelSource& source : sources) keys.insert(source.key());
+  EXPECT_EQ(keys.size(), sources.size());
+}
+
 TEST_F(Cache, ASecondProcessCompilesNothingUnlessTheEntryIsDamaged) {
   const auto kernel = newKernel();
   EXPECT_TRUE(childGets(kernel, 1, 0));

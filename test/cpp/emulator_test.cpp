@@ -68,6 +68,19 @@ TEST_F(Emulator, PassesEachKindOfArgumentAndPosition) {
   EXPECT_EQ(stats().launches, before + 1);
 }
 
+TEST_F(Emulator, PassesAWideArgumentIfItIsDescribed) {
+  source = {.name = "k", .code = R"(
+    struct alignas(16) Pair { int64_t first, second; };
+    FUSER_KERNEL(1, 0) k(float* out, Pair pair, int last) {
+      store(out, 100.0f * pair.first + 10.0f * pair.second + last);
+    })"};
+  const Arguments arguments = Arguments().out(out).scalar(1).scalar(2).scalar(3);
+  EXPECT_THROW(arguments.run(source), InternalError);
+  source.wideParameters = {{1, 2}};
+  arguments.run(source);
+  EXPECT_EQ(out[0], 123);
+}
+
 TEST_F(Emulator, FindsBadGlobalAccesses) {
   define(R"(
     store(out + t + (broken == 1), load(in + t - (broken == 2)));

@@ -64,7 +64,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int value) {
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** values, void**) {
   const auto& cluster = c->attrs[0].value.clusterDim;
   if (reinterpret_cast<CUcontext>(function) != current || mode != CU_STREAM_CAPTURE_MODE_GLOBAL ||
-      c->numAttrs != 1 || c->attrs[0].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ||
+      c->numAttrs < 1 || c->attrs[0].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ||
       !largeClusters || c->sharedMemBytes > sharedLimit || !c->hStream) {
     return CUDA_ERROR_INVALID_VALUE;
   }
@@ -72,6 +72,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** v
           c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ, cluster.x, cluster.y,
           cluster.z, c->sharedMemBytes, reinterpret_cast<char*>(c->hStream),
           *static_cast<int*>(values[0]), *static_cast<int*>(values[1]));
+  if (c->numAttrs == 2 && c->attrs[1].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+    fprintf(stderr, "dependent %d\n", c->attrs[1].value.programmaticStreamSerializationAllowed);
   return CUDA_SUCCESS;
 }
 )"

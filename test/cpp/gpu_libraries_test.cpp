@@ -88,6 +88,13 @@ void useFakeDriver(const std::string& headers) {
   first->launch(launch);
   std::thread([&] { second->launch(launch); }).join();
   printError<std::runtime_error>([&] { first->launch({.blocksX = 16, .arguments = arguments}); });
+  KernelSource early = largeKernel();
+  early.code = "struct Wide { int words[5]; };\nFUSER_KERNEL(64, 0) k(Wide, int) {}";
+  early.isDependent = true;
+  early.wideParameters = {{0, 3}};
+  const std::vector<uint64_t> slots = {1, 2, 3, 4};
+  compileOne(early, gpuTarget(0))
+      ->launch({.blocksX = 16, .arguments = slots, .stream = stream.data()});
   printError<SetupError>([] { gpuTarget(2); });
   printError<SetupError>([] { gpuTarget(4); });
   std::exit(0);
@@ -118,6 +125,8 @@ TEST_F(FakeDriver, IsCalledAsItsHeaderSays) {
                           "context 101\n"
                           "launch 48,5,1 of 32,2,1 in 16,1,1 with 100000 on mine: 7 8\n"
                           "CUDA could not launch k: refused (CUDA error 1)\n"
+                          "launch 16,1,1 of 32,2,1 in 16,1,1 with 100000 on mine: 1 4\n"
+                          "dependent 1\n"
                           "GPU 2 (Fake) is sm_75, but torch_fuser needs sm_80 (Ampere) or newer.\n"
                           "GPU 4 was not found: refused (CUDA error 101)\n"));
 }
@@ -199,6 +208,31 @@ void compileUnderCtrlC() {
 
 TEST_F(GpuLibraries, CtrlCInTheFirstCompileEndsNothingAndTheHandlerKeepsItsFlags) {
   EXPECT_EXIT(compileUnderCtrlC(), ExitedWithCode(0), "");
+}
+
+TEST_F(GpuLibraries, AKernelGetsItsArchitectureAndOnlyItsHeaders) {
+  const Target& hopper = offlineTarget("sm_90");
+  KernelSource source{.name = "k",
+                      .code = R"(
+    FUSER_KERNEL(128, 0) k(float* out) {
+      asm volatile("wgmma.fence.sync.aligned;");
+      store(out, randomBelow(1, 2, 3, 0, 1.0f));
+    })",
+                      .headers = std::set<std::string>{"random.cuh"},
+                      .architectureSuffix = "a"};
+  EXPECT_NO_THROW(compileOne(source, hopper));
+  // Neither cache may answer for these with the kernel above.
+  source.architectureSuffix = "";
+  EXPECT_THROW(compileOne(source, hopper), InternalError);
+  source.architectureSuffix = "a";
+  source.headers->clear();
+  EXPECT_THROW(compileOne(source, hopper), InternalError);
+}
+
+TEST_F(GpuLibraries, DependentLaunchNeedsHopper) {
+  const KernelSource source{.name = "k", .code = "FUSER_KERNEL(1, 0) k() {}", .isDependent = true};
+  EXPECT_NO_THROW(compileOne(source, offlineTarget("sm_90")));
+  EXPECT_THROW(compileOne(source, offlineTarget("sm_80")), InternalError);
 }
 
 TEST_F(GpuLibraries, SpillsAreReported) {

@@ -32,6 +32,7 @@ struct EmulatorCalls {
 // All that a kernel's library exports, under the name fuserKernel.
 struct EmulatedEntry {
   int parameters;
+  int slots;  // of 8 bytes
   int parameterBytes;
   void (*runThread)(const EmulatorCalls* calls, const void* arguments);
 };

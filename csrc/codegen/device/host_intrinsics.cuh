@@ -23,12 +23,28 @@ constexpr int countParameters(void (*)(Parameters...)) {
   return sizeof...(Parameters);
 }
 
+template <class T>
+constexpr int kSlots = (sizeof(T) + 7) / 8;
+
+template <class... Parameters>
+constexpr int countSlots(void (*)(Parameters...)) {
+  return (kSlots<Parameters> + ... + 0);
+}
+
 template <class... Parameters>
 constexpr int countParameterBytes(void (*)(Parameters...)) {
-  const int sizes[] = {sizeof(Parameters)..., 0};
-  int end = 0;  // each is aligned to its size
-  for (const int* size = sizes; *size > 0; ++size) end = (end + 2 * *size - 1) / *size * *size;
+  const int sizes[] = {sizeof(Parameters)..., 0}, alignments[] = {alignof(Parameters)..., 0};
+  int end = 0;
+  for (int i = 0; sizes[i] > 0; ++i) end += -end & (alignments[i] - 1), end += sizes[i];
   return end;
+}
+
+template <class T>
+inline T takeArgument(const uint64_t*& slot) {
+  T value;
+  __builtin_memcpy(&value, slot, sizeof(T));
+  slot += kSlots<T>;
+  return value;
 }
 
 // A braced list is evaluated from left to right, and a call's arguments are not.
@@ -41,7 +57,7 @@ struct OrderedCall {
 
 template <class... Parameters>
 inline void callKernel(void (*kernel)(Parameters...), [[maybe_unused]] const uint64_t* slot) {
-  OrderedCall{kernel, *reinterpret_cast<const Parameters*>(slot++)...};
+  OrderedCall{kernel, takeArgument<Parameters>(slot)...};
 }
 
 #define FUSER_ENTRY(kernel)                                                             \
@@ -50,7 +66,7 @@ inline void callKernel(void (*kernel)(Parameters...), [[maybe_unused]] const uin
     callKernel(kernel, static_cast<const uint64_t*>(arguments));                        \
   }                                                                                     \
   extern "C" __attribute__((visibility("default"))) const EmulatedEntry fuserKernel = { \
-      countParameters(kernel), countParameterBytes(kernel), runThread};
+      countParameters(kernel), countSlots(kernel), countParameterBytes(kernel), runThread};
 
 // ---- CUDA's math library
 

@@ -210,10 +210,3 @@ template <class T>
 FUSER_DEVICE T shiftRight(T x, T distance) {
   return static_cast<T>(shiftsAllOut(distance) ? -(x < T(0)) : x >> distance);
 }
-
-// ---- Random numbers
-
-FUSER_DEVICE float randomBelow(int64_t seed, int64_t stream, int64_t counter, int64_t lane,
-                               float high) {
-  return uniform(philox(seed, stream, counter), static_cast<int>(lane)) * high;
-}

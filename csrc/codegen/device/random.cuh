@@ -24,3 +24,9 @@ FUSER_DEVICE float uniform(RandomBits bits, int lane) {
   const uint32_t word = lane == 0 ? bits.a : lane == 1 ? bits.b : lane == 2 ? bits.c : bits.d;
   return static_cast<float>(word >> 8) * 0x1p-24f;
 }
+
+// Math::Uniform.
+FUSER_DEVICE float randomBelow(int64_t seed, int64_t stream, int64_t counter, int64_t lane,
+                               float high) {
+  return uniform(philox(seed, stream, counter), static_cast<int>(lane)) * high;
+}

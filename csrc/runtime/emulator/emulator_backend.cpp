@@ -54,8 +54,11 @@ class EmulatedKernel final : public Kernel {
         entry_(*static_cast<const EmulatedEntry*>(findSymbol(library_.get(), "fuserKernel"))) {}
 
   void launch(const Launch& launch) const override {
-    FUSER_ASSERT(count(launch.arguments) == entry_.parameters, source_.name, " takes ",
-                 entry_.parameters, " arguments, but ", launch.arguments.size(), " were given");
+    int described = entry_.parameters;
+    for (const auto& [position, slots] : source_.wideParameters) described += slots - 1;
+    FUSER_ASSERT(described == entry_.slots && count(launch.arguments) == entry_.slots, source_.name,
+                 " takes ", entry_.slots, " slots of arguments, but ", described,
+                 " are described and ", launch.arguments.size(), " were given");
     FUSER_ASSERT(entry_.parameterBytes <= kMostParameterBytes, source_.name, " has ",
                  entry_.parameterBytes, " bytes of parameters, past CUDA's limit");
     if (!checkGrid(launch, source_.clusterBlocks)) return;
