@@ -9,17 +9,14 @@ table too. A fault that the aot_eager backend has as well is PyTorch's, and is n
 import argparse
 import collections
 import fnmatch
-import multiprocessing
-import os
+import functools
 import random
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from unittest import mock
 
+import sweep_pool
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
-from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.float32, torch.bfloat16, torch.int64)
@@ -88,8 +85,8 @@ def _ops():
     return {info.full_name: info for info in op_db}
 
 
-def _names():
-    return list(_ops())
+def _names(patterns):
+    return [name for name in _ops() if any(fnmatch.fnmatch(name, p) for p in patterns)]
 
 
 # Seeding inside an op would break the graph, and hide that the op is random.
@@ -112,36 +109,22 @@ def check_op(name, count, seed=0, dynamic=False):
     return calls, faults
 
 
-def _start_worker():
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+def _count_op(name, flags):
+    calls, faults = check_op(name, flags.samples, flags.seed, flags.dynamic)
+    return collections.Counter(passed=calls - len(faults), failed=len(faults)), faults
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="OpInfo names, with wildcards")
     parser.add_argument("--samples", type=int, default=2, help="for each op and dtype")
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="with symbolic sizes")
+    sweep_pool.add_flags(parser)
     flags = parser.parse_args()
-    os.environ["TORCH_FUSER_STRICT"] = "1"
-    os.environ["TORCH_FUSER_EMULATE"] = str(int(DEVICE == "cpu"))
-    totals = collections.Counter()
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), spawn, _start_worker) as pool:
-        offered = pool.submit(_names).result()
-        names = [name for name in offered if any(fnmatch.fnmatch(name, p) for p in flags.names)]
-        jobs = {
-            pool.submit(check_op, n, flags.samples, flags.seed, flags.dynamic): n for n in names
-        }
-        for job in tqdm(as_completed(jobs), total=len(jobs), disable=None):
-            error = job.exception()
-            calls, faults = (0, [f"{jobs[job]}: {error!r}"[:300]]) if error else job.result()
-            totals.update(calls=calls, faults=len(faults))
-            for fault in faults:
-                print(fault, flush=True)
-    print(f"{totals['calls']} calls of {len(names)} ops on {DEVICE}, {totals['faults']} faults")
-    sys.exit(bool(totals["faults"]))
+    names, check = functools.partial(_names, flags.names), functools.partial(_count_op, flags=flags)
+    totals = sweep_pool.sweep(names, check, flags.workers)
+    print(f"{totals.total()} calls on {DEVICE}, {totals['failed']} faults")
+    sys.exit(bool(totals["failed"]))
 
 
 if __name__ == "__main__":
