@@ -26,7 +26,6 @@ import torch_fuser
 from benchmarks.common import comma_list, select
 from torch_fuser._library import native
 
-_META = torch.device("meta")
 _CAPTURED = "captured"
 
 
@@ -47,13 +46,15 @@ def _explain_workload(workload: Any, symbolic: bool) -> torch_fuser.Report:
 
 
 def _explain_model(model: Any) -> torch_fuser.Report:
+    def explain_on(device: str) -> torch_fuser.Report:
+        module, inputs = model.build(torch.device(device), small=False)
+        with torch.set_grad_enabled(model.train):
+            return torch_fuser.explain(module, **inputs)
+
     try:
-        module, inputs = model.build(_META, small=False)
-    except NotImplementedError:  # RegNet computes its widths with tensors
-        module, inputs = model.build(torch.device("cpu"), small=False)
-        module, inputs = module.to(_META), {name: t.to(_META) for name, t in inputs.items()}
-    with torch.set_grad_enabled(model.train):
-        return torch_fuser.explain(module, **inputs)
+        return explain_on("meta")
+    except RuntimeError:  # RegNet reads a tensor as it is built, and Gemma makes one from a number
+        return explain_on("cpu")
 
 
 def _cases() -> list[Case]:
