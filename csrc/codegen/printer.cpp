@@ -26,8 +26,8 @@ std::string valueType(Type type) { return storedType({computeType(type.dtype), t
 std::string_view reducerName(const Tensor& tensor) { return info(tensor.op.reducer).deviceName; }
 
 // Whether the value may become an integer minimum or maximum, or 16-bit arithmetic, which ptxas can
-// get wrong. See `sealed` in device/intrinsics.cuh.
-bool needsSeal(const Tensor& tensor) {
+// get wrong. See `opaque` in device/intrinsics.cuh.
+bool needsToBeOpaque(const Tensor& tensor) {
   if (isFloating(tensor.dtype()) || tensor.dtype() == DType::Bool) return false;
   const bool isNarrow = byteSize(tensor.type) < 4;
   if (tensor.op.kind == OpKind::Cast) {
@@ -90,7 +90,7 @@ class Printer {
     }
     for (int i = 0; i < count(out_.sizeParameters()); ++i) parameters.push_back(str("Index n", i));
     appendAll(parameters, argumentDeclarations_);
-    if (crossesCluster_) reducers_ += "  openCluster();\n";
+    if (crossesCluster_) reducers_ += "  clusterArrive();\n";
     const std::string bits = kernel_.wideIndices ? "int64_t" : "int32_t";
     return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\nFUSER_KERNEL(",
                 kernel_.launched(Parallel::ThreadX) * kernel_.launched(Parallel::ThreadY), ", ",
@@ -108,7 +108,7 @@ class Printer {
       if (op.kind == OpKind::Reduce || tensor->type.tuple != Tuple::None)
         needed.insert("reducers.cuh");
     }
-    if (!reducers_.empty()) needed.insert("all_reduce.cuh");
+    if (!reducers_.empty()) needed.insert("group_reduce.cuh");
     return needed;
   }
 
@@ -163,12 +163,12 @@ class Printer {
       case Kind::KeepPacked:
         return out_.line("keepPacked(" + variable(*s.target.tensor) + ");");
       case Kind::WaitCopies:
-        if (copies_) out_.line("waitCopies();");
+        if (copies_) out_.line("cpAsyncWait();");
         return;
       case Kind::Barrier:
-        return out_.line("syncBlock();");
+        return out_.line("syncThreads();");
       case Kind::ClusterWait:
-        return out_.line("awaitCluster();");
+        return out_.line("clusterWait();");
     }
   }
 
@@ -318,7 +318,7 @@ class Printer {
   void assign(const Statement& s) {
     const TensorIndex& target = s.target;
     const Tensor& tensor = *target.tensor;
-    const std::string right = needsSeal(tensor) ? str("sealed(", value(s), ")") : value(s);
+    const std::string right = needsToBeOpaque(tensor) ? str("opaque(", value(s), ")") : value(s);
     std::string text;
     if (tensor.memory != Memory::Local) {
       text = str(tensor.op.mode == StoreMode::Add ? "storeAdd(" : "store(", address(target), ", ",
@@ -364,18 +364,19 @@ class Printer {
     const Tensor& first = *s.operands[0].tensor;
     const std::string site = out_.freshName("");
     const auto flag = [](bool value) { return value ? "true" : "false"; };
-    reducers_ += str("  AllReduce<", reducerName(first), ", ", storedType(first.type), ", Team<",
-                     kernel_.launched(Parallel::ThreadX), ", ", kernel_.launched(Parallel::ThreadY),
-                     ", ", flag(s.group.alongX), ", ", flag(s.group.alongY), ", ",
-                     s.group.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">, ", site,
-                     "> allReduce", site, ";\n");
+    reducers_ +=
+        str("  GroupReduce<", reducerName(first), ", ", storedType(first.type), ", ThreadGroup<",
+            kernel_.launched(Parallel::ThreadX), ", ", kernel_.launched(Parallel::ThreadY), ", ",
+            flag(s.group.alongX), ", ", flag(s.group.alongY), ", ",
+            s.group.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">, ", site,
+            "> groupReduce", site, ";\n");
     crossesCluster_ |= s.group.acrossCluster;
     if (s.operands.size() == 1)
-      return out_.line(str("allReduce", site, "(", variable(first), ");"));
+      return out_.line(str("groupReduce", site, "(", variable(first), ");"));
     out_.line(str(
         storedType(first.type), " together", site, "[] = {",
         join(s.operands, ", ", [&](const TensorIndex& access) { return element(access); }), "};"));
-    out_.line(str("allReduce", site, "(together", site, ");"));
+    out_.line(str("groupReduce", site, "(together", site, ");"));
     for (int i = 0; i < count(s.operands); ++i)
       out_.line(str(element(s.operands[i]), " = together", site, "[", i, "];"));
   }

@@ -77,7 +77,7 @@ Expr Indexer::takesPart(const Loop& loop) const {
 }
 
 Expr Indexer::index(Parallel hardware) const {
-  constexpr std::array kNames = {"", "bx", "by", "rank", "tx", "ty"};
+  constexpr std::array kNames = {"", "bx", "by", "clusterRank", "tx", "ty"};
   return Expr::index(kNames.at(static_cast<size_t>(hardware)), launched(hardware));
 }
 

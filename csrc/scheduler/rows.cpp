@@ -179,7 +179,7 @@ class RowPlanner {
     });
     const int64_t wanted = ceilDiv(blockVectors(), weighted ? 2 * wide_ : wide_);
     if (!cover(wanted, 2 * wanted)) return false;
-    // The reductions need shared memory too: see all_reduce.cuh.
+    // The reductions need shared memory too: see group_reduce.cuh.
     const int64_t threads = shape_.threadsX * shape_.threadsY;
     const int64_t all = device_.sharedBytesPerBlock;
     const int64_t reserved =

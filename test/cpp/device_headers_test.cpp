@@ -77,7 +77,7 @@ KernelSource roundTrips() {
       for (int i = 0; i < N; ++i) values[i] = static_cast<Value<S>>(i % 2 * i * 7 % 50 - i % 3 * 9);
       for (int i = 0; i < N; i += W) storeVector<W>(global + i, values + i);
       copyAsync<N>(shared, global);
-      waitCopies();
+      cpAsyncWait();
       Packed<S, N> packed;
       for (int i = 0; i < N; i += W) loadVector<W>(packed, i, shared + i);
       keepPacked(packed);

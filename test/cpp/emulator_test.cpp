@@ -110,7 +110,7 @@ TEST_F(Emulator, TracksUnwrittenGlobalMemory) {
 TEST_F(Emulator, FindsBadSharedAccesses) {
   define(R"(
     if (broken != 1 || t != 5) store(tile + t + (broken == 2), 1);
-    syncBlock();
+    syncThreads();
     Packed<float, 2> two;
     loadVector<2>(two, 0, tile + (broken == 3 ? 1 : 4));)");
   EXPECT_EQ(finding(0), "");
@@ -121,7 +121,7 @@ TEST_F(Emulator, FindsBadSharedAccesses) {
 }
 
 TEST_F(Emulator, ABlockDoesNotInheritSharedMemory) {
-  define("if (blockIdx.x == 0) store(tile + t, 1); syncBlock(); load(tile + t);");
+  define("if (blockIdx.x == 0) store(tile + t, 1); syncThreads(); load(tile + t);");
   EXPECT_THAT([&] { Arguments().in(in).out(out).scalar(0).run(source, 2); },
               testing::ThrowsMessage<InternalError>(HasSubstr("block (1, 0) reads")));
 }
@@ -129,9 +129,9 @@ TEST_F(Emulator, ABlockDoesNotInheritSharedMemory) {
 TEST_F(Emulator, FindsSharedRaces) {
   define(R"(
     store(tile + (broken == 1 ? 0 : t), t);
-    if (broken != 2) syncBlock();
+    if (broken != 2) syncThreads();
     const float left = load(tile + (t > 0 ? t - 1 : 0));
-    if (broken != 3) syncBlock();
+    if (broken != 3) syncThreads();
     store(tile + t, left);
     store(out + t, left);)");
   EXPECT_EQ(finding(0), "");
@@ -144,9 +144,9 @@ TEST_F(Emulator, FindsSharedRaces) {
 TEST_F(Emulator, FindsUseOfACopyInFlight) {
   define(R"(
     copyAsync<1>(tile + t, in + t);
-    if (broken == 0) waitCopies();
-    syncBlock();
-    if (broken == 2) waitCopies();
+    if (broken == 0) cpAsyncWait();
+    syncThreads();
+    if (broken == 2) cpAsyncWait();
     if (broken != 3) store(out + t, load(tile + (broken == 2 ? 63 : 63 - t)));)");
   EXPECT_EQ(finding(0), "");
   EXPECT_THAT(out, Each(2.0F));
@@ -157,8 +157,8 @@ TEST_F(Emulator, FindsUseOfACopyInFlight) {
 
 TEST_F(Emulator, FindsDivergence) {
   define(R"(if (broken == 1 && t == 7) return;
-    if (broken == 2 && t < 32) syncBlock();
-    syncBlock();
+    if (broken == 2 && t < 32) syncThreads();
+    syncThreads();
     if (broken != 3 || t != 40) store(out + t, shuffleXor(broken == 4 ? 1 : ~0u, t, 1));)");
   EXPECT_EQ(finding(0), "");
   EXPECT_EQ(out[40], 41);
@@ -170,27 +170,27 @@ TEST_F(Emulator, FindsDivergence) {
 
 TEST_F(Emulator, FindsFaultsInClusters) {
   define(R"(
-    uint64_t* mailbox = staticShared<uint64_t, 2, void>();
+    uint64_t* mbarrier = staticShared<uint64_t, 2, void>();
     uint32_t* slots = sharedMemory<uint32_t>(0);
-    const uint32_t rank = blockIdx.x;
-    if (t == 0) openMailbox(mailbox), openMailbox(mailbox + 1);
-    if (broken != 1 || rank == 0) openCluster();
-    if (broken != 2 && (broken != 1 || rank == 0)) awaitCluster();
+    const uint32_t clusterRank = blockIdx.x;
+    if (t == 0) mbarrierInit(mbarrier), mbarrierInit(mbarrier + 1);
+    if (broken != 1 || clusterRank == 0) clusterArrive();
+    if (broken != 2 && (broken != 1 || clusterRank == 0)) clusterWait();
     if (broken == 1) return;
-    for (int round = 0; round < 4; ++round) {
-      uint32_t* slot = slots + (broken == 3 ? 0 : round % 2);
-      syncBlock();
-      if (t == 0) expectBytes(mailbox + round % 2, broken == 4 ? 8 : 4);
-      if (t == 0) sendToPeer(1 - rank, slot, 10 * round + rank, mailbox + round % 2);
-      if (broken == 5 && round == 3) return;
-      if (broken != 6) awaitMailbox(mailbox + round % 2, round / 2);
-      if (rank == 0) store(out + t, load(slot));
+    for (int phase = 0; phase < 4; ++phase) {
+      uint32_t* slot = slots + (broken == 3 ? 0 : phase % 2);
+      syncThreads();
+      if (t == 0) mbarrierExpect(mbarrier + phase % 2, broken == 4 ? 8 : 4);
+      if (t == 0) sendToPeer(1 - clusterRank, slot, 10 * phase + clusterRank, mbarrier + phase % 2);
+      if (broken == 5 && phase == 3) return;
+      if (broken != 6) mbarrierWait(mbarrier + phase % 2, phase / 2);
+      if (clusterRank == 0) store(out + t, load(slot));
     })",
          2);
   EXPECT_EQ(finding(0), "");
   EXPECT_THAT(out, Each(31.0F));
-  EXPECT_THAT(finding(1), HasSubstr("not all the threads of the cluster call openCluster"));
-  EXPECT_THAT(finding(2), HasSubstr("before awaitCluster"));
+  EXPECT_THAT(finding(1), HasSubstr("not all the threads of the cluster call clusterArrive"));
+  EXPECT_THAT(finding(2), HasSubstr("before clusterWait"));
   EXPECT_THAT(finding(3), HasSubstr("race with the peer's use"));
   EXPECT_THAT(finding(4), HasSubstr("a message that no peer sends"));
   EXPECT_THAT(finding(5), testing::AnyOf(HasSubstr("has ended"), HasSubstr("ends its block")));

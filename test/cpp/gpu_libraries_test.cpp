@@ -240,7 +240,7 @@ TEST_F(GpuLibraries, SpillsAreReported) {
     FUSER_KERNEL(1024, 2) k(float* data) {
       float held[64];
       FUSER_UNROLL for (int i = 0; i < 64; ++i) held[i] = load(data + threadIdx.x + 1024 * i);
-      syncBlock();
+      syncThreads();
       FUSER_UNROLL for (int i = 0; i < 64; ++i) store(data + threadIdx.x + 1025 * i, held[i]);
     })"},
                                  offlineTarget("sm_90"));

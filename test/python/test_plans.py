@@ -83,7 +83,7 @@ def test_compiles_within_the_limits_of_other_gpus(gpu):
         assert kernels
         assert all(kernel.registers > 0 and kernel.spill_bytes == 0 for kernel in kernels)
         if gpu.startswith("sm_8"):
-            assert not any("openCluster" in kernel.source for kernel in kernels)
+            assert not any("clusterArrive" in kernel.source for kernel in kernels)
 
 
 @pytest.mark.parametrize(("rows", "index"), [(1 << 17, "int32_t"), (1 << 20, "int64_t")])

@@ -1,4 +1,4 @@
-"""Integer formulas that ptxas compiles wrongly, but for `sealed` in intrinsics.cuh."""
+"""Integer formulas that ptxas compiles wrongly, but for `opaque` in intrinsics.cuh."""
 
 import importlib.util
 import subprocess

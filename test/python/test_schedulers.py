@@ -51,8 +51,8 @@ def by_hand_softmax(x):
 @pytest.mark.parametrize(
     ("width", "scheduler", "has", "lacks"),
     [
-        (256, "normalization", "loadVector<4>", "openCluster"),
-        (3000, "normalization", "openCluster", "sharedMemory"),
+        (256, "normalization", "loadVector<4>", "clusterArrive"),
+        (3000, "normalization", "clusterArrive", "sharedMemory"),
         (96000, "streaming normalization", "LogSumExp", "sharedMemory"),
     ],
 )
@@ -234,7 +234,7 @@ def test_tiles_turn_in_swizzled_shared_memory(shape, dtype, device):
     ]
     (source,) = check(turn, inputs, ["transpose"])
     assert " ^ " in source
-    assert "syncBlock" in source
+    assert "syncThreads" in source
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)

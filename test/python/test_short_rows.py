@@ -46,7 +46,7 @@ def test_a_few_coordinates_are_reduced_by_a_pointwise_kernel(width, device):
 @pytest.mark.parametrize("width", [3, 4, 5, 6])
 def test_one_thread_normalizes_a_short_row(width, device):
     (kernel,) = kernels_of(normalize, (1 << 22, width))
-    assert kernel.scheduler == "normalization" and "AllReduce" not in kernel.source
+    assert kernel.scheduler == "normalization" and "GroupReduce" not in kernel.source
     assert_like_eager(normalize, [random(5000, width, device=device)])
 
 

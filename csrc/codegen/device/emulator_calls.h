@@ -14,19 +14,19 @@ struct EmulatorCalls {
   void (*write)(void* address, const void* value, int bytes, int alignment);
   char* (*dynamicShared)();
   char* (*staticShared)(const void* owner, int bytes);
-  void (*startCopy)(void* shared, const void* global, int bytes);
-  void (*waitCopies)();
+  void (*cpAsync)(void* shared, const void* global, int bytes);
+  void (*cpAsyncWait)();
   void (*failIndexCheck)(long long index, long long extent);
 
-  void (*syncBlock)(int line);
+  void (*syncThreads)(int line);
   unsigned (*shuffle)(unsigned lanes, unsigned word, int keptBits, int flippedBits);
 
-  void (*openCluster)();
-  void (*awaitCluster)();
-  void (*openMailbox)(void* mailbox);
-  void (*expectBytes)(void* mailbox, unsigned bytes);
-  void (*sendToPeer)(unsigned rank, void* slot, unsigned word, void* mailbox);
-  void (*awaitMailbox)(void* mailbox, unsigned parity);
+  void (*clusterArrive)();
+  void (*clusterWait)();
+  void (*mbarrierInit)(void* mbarrier);
+  void (*mbarrierExpect)(void* mbarrier, unsigned bytes);
+  void (*sendToPeer)(unsigned clusterRank, void* slot, unsigned word, void* mbarrier);
+  void (*mbarrierWait)(void* mbarrier, unsigned parity);
 };
 
 // All that a kernel's library exports, under the name fuserKernel.

@@ -163,7 +163,7 @@ inline uint32_t packBFloat16s(float low, float high) {
 inline void makeOpaque(uint32_t&) {}
 
 template <class T>
-T sealed(T x) {
+T opaque(T x) {
   return x;
 }
 
@@ -196,19 +196,19 @@ inline T* staticShared() {
 }
 
 template <int Bytes>
-inline void startCopy(void* shared, const void* global) {
-  emulator->startCopy(shared, global, Bytes);
+inline void cpAsync(void* shared, const void* global) {
+  emulator->cpAsync(shared, global, Bytes);
 }
 
 inline void prefetch(const void* /*global*/) {}
-inline void waitCopies() { emulator->waitCopies(); }
+inline void cpAsyncWait() { emulator->cpAsyncWait(); }
 inline void failIndexCheck(int64_t index, int64_t extent) {
   emulator->failIndexCheck(index, extent);
 }
 
 // ---- Warps and blocks
 
-inline void syncBlock(int line = __builtin_LINE()) { emulator->syncBlock(line); }
+inline void syncThreads(int line = __builtin_LINE()) { emulator->syncThreads(line); }
 
 inline uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
   return emulator->shuffle(lanes, word, ~0, distance);
@@ -220,18 +220,18 @@ inline uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
 
 // ---- Clusters
 
-inline void openCluster() { emulator->openCluster(); }
-inline void awaitCluster() { emulator->awaitCluster(); }
-inline void openMailbox(uint64_t* mailbox) { emulator->openMailbox(mailbox); }
-inline void publishMailboxes() {}
-inline void expectBytes(uint64_t* mailbox, uint32_t bytes) {
-  emulator->expectBytes(mailbox, bytes);
+inline void clusterArrive() { emulator->clusterArrive(); }
+inline void clusterWait() { emulator->clusterWait(); }
+inline void mbarrierInit(uint64_t* mbarrier) { emulator->mbarrierInit(mbarrier); }
+inline void mbarrierInitFence() {}
+inline void mbarrierExpect(uint64_t* mbarrier, uint32_t bytes) {
+  emulator->mbarrierExpect(mbarrier, bytes);
 }
 
-inline void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
-  emulator->sendToPeer(rank, slot, word, mailbox);
+inline void sendToPeer(uint32_t clusterRank, uint32_t* slot, uint32_t word, uint64_t* mbarrier) {
+  emulator->sendToPeer(clusterRank, slot, word, mbarrier);
 }
 
-inline void awaitMailbox(uint64_t* mailbox, uint32_t parity) {
-  emulator->awaitMailbox(mailbox, parity);
+inline void mbarrierWait(uint64_t* mbarrier, uint32_t parity) {
+  emulator->mbarrierWait(mbarrier, parity);
 }

@@ -76,7 +76,7 @@ __constant__ T unknownZero = 0;
 // - For sm_90 and sm_100 it merges max(max(a, -b), c) into one instruction, without the sign.
 // - A 16-bit negation or absolute value that is then widened does not wrap at the least value.
 template <class T>
-FUSER_DEVICE T sealed(T x) {
+FUSER_DEVICE T opaque(T x) {
   uint32_t low = static_cast<uint32_t>(x);
   asm("or.b32 %0, %0, %1;" : "+r"(low) : "r"(unknownZero<uint32_t>));
   return static_cast<T>((x & ~0xffffffffll) | low);
@@ -116,7 +116,7 @@ FUSER_DEVICE uint32_t sharedAddress(const void* pointer) {
 }
 
 template <int Bytes>
-FUSER_DEVICE void startCopy(void* shared, const void* global) {
+FUSER_DEVICE void cpAsync(void* shared, const void* global) {
   if constexpr (Bytes == 16) {  // only this size can pass by the L1 cache
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(shared)),
                  "l"(__cvta_generic_to_global(global))
@@ -134,7 +134,7 @@ FUSER_DEVICE void prefetch(const void* global) {
 }
 
 // Waits for the copies that this thread has started.
-FUSER_DEVICE void waitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FUSER_DEVICE void cpAsyncWait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A template, so that kernels that do not call it carry none of its strings.
 template <class Index>
@@ -145,7 +145,7 @@ FUSER_DEVICE void failIndexCheck(Index, int64_t) {
 
 // ---- Warps and blocks
 
-FUSER_DEVICE void syncBlock() { __syncthreads(); }
+FUSER_DEVICE void syncThreads() { __syncthreads(); }
 
 // `lanes` names all the threads that the warp has.
 FUSER_DEVICE uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
@@ -159,55 +159,56 @@ FUSER_DEVICE uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
 
 // ---- Clusters
 //
-// A mailbox is an mbarrier in shared memory. A round of it ends when one thread has said how many
+// An mbarrier lies in shared memory. A phase of it ends when one thread has said how many
 // bytes to expect and peers have sent that many, in either order.
 
-// Tells the peers that this block runs and has opened its mailboxes.
-FUSER_DEVICE void openCluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-FUSER_DEVICE void awaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Tells the peers that this block runs and has initialized its mbarriers.
+FUSER_DEVICE void clusterArrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FUSER_DEVICE void clusterWait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-FUSER_DEVICE void openMailbox(uint64_t* mailbox) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(sharedAddress(mailbox)) : "memory");
+FUSER_DEVICE void mbarrierInit(uint64_t* mbarrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(sharedAddress(mbarrier)) : "memory");
 }
 
-// Orders this thread's openMailbox calls before its openCluster, which alone orders nothing.
-FUSER_DEVICE void publishMailboxes() {
+// Orders this thread's mbarrierInit calls before its clusterArrive, which alone orders nothing.
+FUSER_DEVICE void mbarrierInitFence() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-FUSER_DEVICE void expectBytes(uint64_t* mailbox, uint32_t bytes) {
+FUSER_DEVICE void mbarrierExpect(uint64_t* mbarrier, uint32_t bytes) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(mailbox)),
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(mbarrier)),
       "r"(bytes)
       : "memory");
 }
 
-FUSER_DEVICE uint32_t peerAddress(const void* pointer, uint32_t rank) {
+FUSER_DEVICE uint32_t peerAddress(const void* pointer, uint32_t clusterRank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
-      : "r"(sharedAddress(pointer)), "r"(rank));
+      : "r"(sharedAddress(pointer)), "r"(clusterRank));
   return address;
 }
 
-// Writes to the peer's copy of `slot`, and counts 4 bytes in the peer's copy of `mailbox`.
-FUSER_DEVICE void sendToPeer(uint32_t rank, uint32_t* slot, uint32_t word, uint64_t* mailbox) {
+// Writes to the peer's copy of `slot`, and counts 4 bytes in the peer's copy of `mbarrier`.
+FUSER_DEVICE void sendToPeer(uint32_t clusterRank, uint32_t* slot, uint32_t word,
+                             uint64_t* mbarrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-          peerAddress(slot, rank)),
-      "r"(word), "r"(peerAddress(mailbox, rank))
+          peerAddress(slot, clusterRank)),
+      "r"(word), "r"(peerAddress(mbarrier, clusterRank))
       : "memory");
 }
 
-// Waits for the end of the latest even (0) or odd (1) round.
-FUSER_DEVICE void awaitMailbox(uint64_t* mailbox, uint32_t parity) {
+// Waits for the end of the latest even (0) or odd (1) phase.
+FUSER_DEVICE void mbarrierWait(uint64_t* mbarrier, uint32_t parity) {
   uint32_t done;
   do {
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
         " selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
-        : "r"(sharedAddress(mailbox)), "r"(parity)
+        : "r"(sharedAddress(mbarrier)), "r"(parity)
         : "memory");
   } while (!done);
 }

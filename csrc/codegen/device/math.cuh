@@ -1,5 +1,6 @@
 // The pointwise functions of ir/math.h that CUDA does not have under the same name. Each gives what
-// eager gives. Lanes that a predicate discards call them too, so none may trap on any operand.
+// eager gives. They are also called for elements that a predicate discards, so none may trap on any
+// operand.
 
 template <class T>
 constexpr bool kIsSigned = static_cast<T>(-1) < static_cast<T>(0);

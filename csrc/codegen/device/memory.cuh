@@ -158,13 +158,13 @@ FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
   copyVector<Width>(address, packed, 0);
 }
 
-// From global to shared memory, without registers. It has arrived after waitCopies().
+// From global to shared memory, without registers. It has arrived after cpAsyncWait().
 template <int Width, class S>
 FUSER_DEVICE void copyAsync(S* shared, const S* global) {
   using V = Vector<S, Width>;
   static_assert(V::kAccessBytes >= 4);
   FUSER_UNROLL for (int a = 0; a < V::kCount; ++a) {
-    startCopy<V::kAccessBytes>(reinterpret_cast<char*>(shared) + a * V::kAccessBytes,
-                               reinterpret_cast<const char*>(global) + a * V::kAccessBytes);
+    cpAsync<V::kAccessBytes>(reinterpret_cast<char*>(shared) + a * V::kAccessBytes,
+                             reinterpret_cast<const char*>(global) + a * V::kAccessBytes);
   }
 }

@@ -19,14 +19,14 @@ FUSER_DEVICE RandomBits philox(int64_t seed, int64_t stream, int64_t counter) {
   return x;
 }
 
-// In [0, 1), from the word that `lane` (0 to 3) names.
-FUSER_DEVICE float uniform(RandomBits bits, int lane) {
-  const uint32_t word = lane == 0 ? bits.a : lane == 1 ? bits.b : lane == 2 ? bits.c : bits.d;
+// In [0, 1), from the word that `which` (0 to 3) names.
+FUSER_DEVICE float uniform(RandomBits bits, int which) {
+  const uint32_t word = which == 0 ? bits.a : which == 1 ? bits.b : which == 2 ? bits.c : bits.d;
   return static_cast<float>(word >> 8) * 0x1p-24f;
 }
 
 // Math::Uniform.
-FUSER_DEVICE float randomBelow(int64_t seed, int64_t stream, int64_t counter, int64_t lane,
+FUSER_DEVICE float randomBelow(int64_t seed, int64_t stream, int64_t counter, int64_t which,
                                float high) {
-  return uniform(philox(seed, stream, counter), static_cast<int>(lane)) * high;
+  return uniform(philox(seed, stream, counter), static_cast<int>(which)) * high;
 }

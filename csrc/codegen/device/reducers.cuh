@@ -37,7 +37,7 @@ struct Extreme {
   template <class T>
   static FUSER_DEVICE void add(T& state, Given<T> other) {
     state = Greatest ? maximum(state, other) : minimum(state, other);
-    if constexpr (!kIsFloat<T> && !kSame<T, bool>) state = sealed(state);
+    if constexpr (!kIsFloat<T> && !kSame<T, bool>) state = opaque(state);
   }
 };
 using Max = Extreme<true>;

@@ -77,7 +77,7 @@ FUSER_DEVICE auto floorMod(A a, B b) {
 
 template <class A, class B>
 FUSER_DEVICE auto indexMax(A a, B b) {
-  return sealed(a > b ? a : b);
+  return opaque(a > b ? a : b);
 }
 
 // Returns an index that is safe to use. One outside [0, extent) stops the kernel, as in eager,

@@ -16,7 +16,7 @@
 namespace fuser::emulator {
 namespace {
 
-enum class Status : uint8_t { Ready, AtBarrier, AtShuffle, AtCluster, AtMailbox, Ended };
+enum class Status : uint8_t { Ready, AtBarrier, AtShuffle, AtCluster, AtMbarrier, Ended };
 
 struct Block;
 
@@ -26,8 +26,8 @@ struct Thread {
   int number = 0;  // within the block
   EmulatorCalls::Position position{};
   Status status = Status::Ready;
-  bool openedCluster = false;
-  bool awaitedCluster = false;
+  bool arrivedAtCluster = false;
+  bool waitedForCluster = false;
   std::vector<std::pair<void*, int>> copies;  // in flight
 };
 
@@ -36,20 +36,20 @@ using Waiters = std::vector<Thread*>;
 struct Warp {
   // Shuffles alternate between two sets, as a fast lane may begin the next before all have read.
   std::array<std::array<uint32_t, kWarpSize>, 2> words{};
-  int turn = 0;
+  int current = 0;
   Waiters waiters;
 };
 
-struct Mailbox {
+struct Mbarrier {
   struct Message {
     void* slot;
     int sender;
     uint32_t senderEpoch;
   };
-  int64_t round = 0;
-  bool announced = false;  // expectBytes has been called in this round
+  int64_t phase = 0;
+  bool announced = false;  // mbarrierExpect has been called in this phase
   int64_t missingBytes = 0;
-  std::vector<Message> arriving;  // in this round
+  std::vector<Message> arriving;  // in this phase
   std::vector<Message> arrived;   // in the last, until a thread has waited for them
   Waiters waiters;
 };
@@ -57,14 +57,14 @@ struct Mailbox {
 struct Block {
   Block(int sharedBytes, int sharedLimit) : shared(sharedBytes, sharedLimit) {}
 
-  int rank = 0;
+  int clusterRank = 0;
   EmulatorCalls::Position position{};
   SharedMemory shared;
   std::vector<Warp> warps;
   int liveThreads = 0;
   Waiters atBarrier;
   int barrierLine = 0;
-  std::map<void*, Mailbox> mailboxes;
+  std::map<void*, Mbarrier> mbarriers;
   // For each peer, the epoch it was in when it last sent to us. Its earlier accesses are over.
   std::vector<uint32_t> peerEpochs;
 };
@@ -81,9 +81,9 @@ class Machine {
         global_(launch.regions, written),
         blockThreads_(kernel.threadsX * kernel.threadsY),
         threads_(static_cast<size_t>(blockThreads_) * kernel.clusterBlocks) {
-    for (int rank = 0; rank < kernel.clusterBlocks; ++rank) {
+    for (int clusterRank = 0; clusterRank < kernel.clusterBlocks; ++clusterRank) {
       Block& block = blocks_.emplace_back(kernel.sharedBytes, device.sharedBytesPerBlock);
-      block.rank = rank;
+      block.clusterRank = clusterRank;
       block.warps.resize(ceilDiv(blockThreads_, kWarpSize));
     }
     for (int i = 0; i < count(threads_); ++i) {
@@ -99,17 +99,17 @@ class Machine {
     bind<&Machine::write>(calls_.write);
     calls_.dynamicShared = SharedMemory::dynamicArray;
     bind<&Machine::staticShared>(calls_.staticShared);
-    bind<&Machine::startCopy>(calls_.startCopy);
-    bind<&Machine::waitCopies>(calls_.waitCopies);
+    bind<&Machine::cpAsync>(calls_.cpAsync);
+    bind<&Machine::cpAsyncWait>(calls_.cpAsyncWait);
     bind<&Machine::failIndexCheck>(calls_.failIndexCheck);
-    bind<&Machine::syncBlock>(calls_.syncBlock);
+    bind<&Machine::syncThreads>(calls_.syncThreads);
     bind<&Machine::shuffle>(calls_.shuffle);
-    bind<&Machine::openCluster>(calls_.openCluster);
-    bind<&Machine::awaitCluster>(calls_.awaitCluster);
-    bind<&Machine::openMailbox>(calls_.openMailbox);
-    bind<&Machine::expectBytes>(calls_.expectBytes);
+    bind<&Machine::clusterArrive>(calls_.clusterArrive);
+    bind<&Machine::clusterWait>(calls_.clusterWait);
+    bind<&Machine::mbarrierInit>(calls_.mbarrierInit);
+    bind<&Machine::mbarrierExpect>(calls_.mbarrierExpect);
     bind<&Machine::sendToPeer>(calls_.sendToPeer);
-    bind<&Machine::awaitMailbox>(calls_.awaitMailbox);
+    bind<&Machine::mbarrierWait>(calls_.mbarrierWait);
   }
 
   void run() {
@@ -152,15 +152,15 @@ class Machine {
 
   void runCluster(int64_t x, int64_t y) {
     for (Block& block : blocks_) {
-      block.position = position(x + block.rank, y, 0);
+      block.position = position(x + block.clusterRank, y, 0);
       block.shared.startBlock();
       block.liveThreads = blockThreads_;
-      block.mailboxes.clear();
+      block.mbarriers.clear();
       block.peerEpochs.assign(blocks_.size(), 0);
     }
-    openedThreads_ = 0;
+    arrivedThreads_ = 0;
     for (Thread& thread : threads_) {
-      thread.openedCluster = thread.awaitedCluster = false;
+      thread.arrivedAtCluster = thread.waitedForCluster = false;
       step(thread);
       // Woken threads go first, so that few stacks are in use at once.
       while (!ready_.empty()) {
@@ -186,8 +186,8 @@ class Machine {
     thread.status = Status::Ended;
     FUSER_EXPECT(thread.copies.empty(), "ends without waiting for its asynchronous copies");
     if (--thread.block->liveThreads > 0) return;
-    for (const auto& [address, mailbox] : thread.block->mailboxes) {
-      FUSER_EXPECT(mailbox.arriving.empty() && mailbox.arrived.empty(),
+    for (const auto& [address, mbarrier] : thread.block->mbarriers) {
+      FUSER_EXPECT(mbarrier.arriving.empty() && mbarrier.arrived.empty(),
                    "ends its block while a peer can still write to its shared memory");
     }
   }
@@ -214,7 +214,8 @@ class Machine {
       case Status::AtShuffle:
         return "waits at a divergent shuffle: not all the lanes of its warp reach it";
       case Status::AtCluster:
-        return "waits at a divergent barrier: not all the threads of the cluster call openCluster";
+        return "waits at a divergent barrier: not all the threads of the cluster call "
+               "clusterArrive";
       default:
         return "waits for a message that no peer sends";
     }
@@ -250,13 +251,13 @@ class Machine {
     return SharedMemory::staticArray(indexOf(staticOwners_, owner));
   }
 
-  void startCopy(void* to, const void* from, int bytes) {
+  void cpAsync(void* to, const void* from, int bytes) {
     global_.checkRead(from, bytes, bytes);
-    shared().startCopy(current_->number, to, from, bytes);
+    shared().cpAsync(current_->number, to, from, bytes);
     current_->copies.emplace_back(to, bytes);
   }
 
-  void waitCopies() {
+  void cpAsyncWait() {
     for (const auto& [address, bytes] : current_->copies) {
       shared().finishCopy(current_->number, address, bytes);
     }
@@ -270,7 +271,7 @@ class Machine {
 
   // ---- Warps and blocks
 
-  void syncBlock(int line) {
+  void syncThreads(int line) {
     Block& block = *current_->block;
     FUSER_EXPECT(block.atBarrier.empty() || block.barrierLine == line,
                  "reaches a divergent barrier on line ", line, " while others wait on line ",
@@ -291,12 +292,12 @@ class Machine {
     FUSER_EXPECT(lanes == ~0U >> (kWarpSize - width) && source < width, "shuffles from lane ",
                  source, " with the mask ", lanes, " in a warp of ", width, " lanes");
     Warp& warp = current_->block->warps[current_->number / kWarpSize];
-    auto& words = warp.words[warp.turn];
+    auto& words = warp.words[warp.current];
     words[lane] = word;
     if (count(warp.waiters) + 1 < width) {
       wait(warp.waiters, Status::AtShuffle);
     } else {
-      warp.turn ^= 1;
+      warp.current ^= 1;
       wake(warp.waiters);
     }
     return words[source];
@@ -304,72 +305,73 @@ class Machine {
 
   // ---- Clusters
 
-  void openCluster() {
-    FUSER_EXPECT(!current_->openedCluster, "calls openCluster twice");
-    current_->openedCluster = true;
-    if (++openedThreads_ == count(threads_)) wake(atCluster_);
+  void clusterArrive() {
+    FUSER_EXPECT(!current_->arrivedAtCluster, "calls clusterArrive twice");
+    current_->arrivedAtCluster = true;
+    if (++arrivedThreads_ == count(threads_)) wake(atCluster_);
   }
 
-  void awaitCluster() {
-    FUSER_EXPECT(current_->openedCluster && !current_->awaitedCluster,
-                 "calls awaitCluster twice, or before openCluster");
-    current_->awaitedCluster = true;
-    if (openedThreads_ < count(threads_)) wait(atCluster_, Status::AtCluster);
+  void clusterWait() {
+    FUSER_EXPECT(current_->arrivedAtCluster && !current_->waitedForCluster,
+                 "calls clusterWait twice, or before clusterArrive");
+    current_->waitedForCluster = true;
+    if (arrivedThreads_ < count(threads_)) wait(atCluster_, Status::AtCluster);
   }
 
-  void openMailbox(void* address) {
-    FUSER_EXPECT(!current_->openedCluster, "opens a mailbox after openCluster");
-    current_->block->mailboxes[address] = {};
+  void mbarrierInit(void* address) {
+    FUSER_EXPECT(!current_->arrivedAtCluster, "initializes an mbarrier after clusterArrive");
+    current_->block->mbarriers[address] = {};
   }
 
-  static Mailbox& findMailbox(Block& block, void* address) {
-    const auto found = block.mailboxes.find(address);
-    FUSER_EXPECT(found != block.mailboxes.end(), "uses a mailbox that was not opened");
+  static Mbarrier& findMbarrier(Block& block, void* address) {
+    const auto found = block.mbarriers.find(address);
+    FUSER_EXPECT(found != block.mbarriers.end(), "uses an mbarrier that was not initialized");
     return found->second;
   }
 
-  void endRoundIfComplete(Mailbox& mailbox) {
-    if (!mailbox.announced || mailbox.missingBytes != 0) return;
-    FUSER_EXPECT(mailbox.arrived.empty(), "ends a mailbox's round in a race with the round before");
-    mailbox.arrived.swap(mailbox.arriving);
-    mailbox.announced = false;
-    ++mailbox.round;
-    wake(mailbox.waiters);
+  void endPhaseIfComplete(Mbarrier& mbarrier) {
+    if (!mbarrier.announced || mbarrier.missingBytes != 0) return;
+    FUSER_EXPECT(mbarrier.arrived.empty(),
+                 "ends an mbarrier's phase in a race with the phase before");
+    mbarrier.arrived.swap(mbarrier.arriving);
+    mbarrier.announced = false;
+    ++mbarrier.phase;
+    wake(mbarrier.waiters);
   }
 
-  void expectBytes(void* address, unsigned bytes) {
-    Mailbox& mailbox = findMailbox(*current_->block, address);
-    FUSER_EXPECT(!mailbox.announced, "calls expectBytes twice in one round");
-    mailbox.announced = true;
-    mailbox.missingBytes += bytes;
-    endRoundIfComplete(mailbox);
+  void mbarrierExpect(void* address, unsigned bytes) {
+    Mbarrier& mbarrier = findMbarrier(*current_->block, address);
+    FUSER_EXPECT(!mbarrier.announced, "calls mbarrierExpect twice in one phase");
+    mbarrier.announced = true;
+    mbarrier.missingBytes += bytes;
+    endPhaseIfComplete(mbarrier);
   }
 
-  void sendToPeer(unsigned rank, void* slot, unsigned word, void* address) {
-    FUSER_EXPECT(current_->awaitedCluster, "sends to a peer before awaitCluster");
-    FUSER_EXPECT(rank < blocks_.size(), "sends to rank ", rank, " in a cluster of ",
-                 blocks_.size());
+  void sendToPeer(unsigned clusterRank, void* slot, unsigned word, void* address) {
+    FUSER_EXPECT(current_->waitedForCluster, "sends to a peer before clusterWait");
+    FUSER_EXPECT(clusterRank < blocks_.size(), "sends to cluster rank ", clusterRank,
+                 " in a cluster of ", blocks_.size());
     const Block& own = *current_->block;
-    Block& peer = blocks_[rank];
+    Block& peer = blocks_[clusterRank];
     FUSER_EXPECT(peer.liveThreads > 0, "sends to a block that has ended");
-    Mailbox& mailbox = findMailbox(peer, address);
-    const uint32_t settled = &peer == &own ? own.shared.epoch() : own.peerEpochs[rank];
+    Mbarrier& mbarrier = findMbarrier(peer, address);
+    const uint32_t settled = &peer == &own ? own.shared.epoch() : own.peerEpochs[clusterRank];
     peer.shared.startDelivery(settled, slot, &word, sizeof(word));
-    mailbox.arriving.push_back({slot, own.rank, own.shared.epoch()});
-    mailbox.missingBytes -= sizeof(word);
-    endRoundIfComplete(mailbox);
+    mbarrier.arriving.push_back({slot, own.clusterRank, own.shared.epoch()});
+    mbarrier.missingBytes -= sizeof(word);
+    endPhaseIfComplete(mbarrier);
   }
 
-  void awaitMailbox(void* address, unsigned parity) {
+  void mbarrierWait(void* address, unsigned parity) {
     Block& block = *current_->block;
-    Mailbox& mailbox = findMailbox(block, address);
-    if (mailbox.round % 2 == parity) wait(mailbox.waiters, Status::AtMailbox);
-    for (const Mailbox::Message& message : mailbox.arrived) {
+    Mbarrier& mbarrier = findMbarrier(block, address);
+    if (mbarrier.phase % 2 == parity) wait(mbarrier.waiters, Status::AtMbarrier);
+    for (const Mbarrier::Message& message : mbarrier.arrived) {
       block.shared.finishDelivery(message.slot, sizeof(unsigned));
       block.peerEpochs[message.sender] =
           std::max(block.peerEpochs[message.sender], message.senderEpoch);
     }
-    mailbox.arrived.clear();
+    mbarrier.arrived.clear();
   }
 
   const KernelSource& kernel_;
@@ -385,7 +387,7 @@ class Machine {
   std::deque<Thread*> ready_;
   Thread* current_ = nullptr;
   std::exception_ptr failure_;
-  int openedThreads_ = 0;
+  int arrivedThreads_ = 0;
   Waiters atCluster_;
 };
 

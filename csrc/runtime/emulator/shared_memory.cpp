@@ -87,7 +87,7 @@ void SharedMemory::write(int thread, void* address, const void* value, int bytes
   }
 }
 
-void SharedMemory::startCopy(int thread, void* address, const void* value, int bytes) {
+void SharedMemory::cpAsync(int thread, void* address, const void* value, int bytes) {
   write(thread, address, value, bytes, bytes);
   for (Byte& byte : std::span(find("writes", address, bytes, bytes), bytes)) byte.inFlight = true;
 }

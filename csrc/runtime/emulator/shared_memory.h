@@ -32,7 +32,7 @@ class SharedMemory {
   void read(int thread, void* value, const void* address, int bytes, int alignment);
   void write(int thread, void* address, const void* value, int bytes, int alignment);
   // An asynchronous write: nobody may touch the bytes between the two calls.
-  void startCopy(int thread, void* address, const void* value, int bytes);
+  void cpAsync(int thread, void* address, const void* value, int bytes);
   void finishCopy(int thread, void* address, int bytes);
   // A write by another block, which knows that the epochs before `settled` are over.
   void startDelivery(uint32_t settled, void* address, const void* value, int bytes);

@@ -1,4 +1,4 @@
-// AllReduce for many shapes of team, in the emulator and through NVRTC.
+// GroupReduce for many shapes of group, in the emulator and through NVRTC.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -16,19 +16,19 @@ struct Shape {
   int cluster, elements;
 };
 
-constexpr int kCalls = 5;  // enough for slots and mailboxes to be used again
+constexpr int kCalls = 5;  // enough for slots and mbarriers to be used again
 
 // Three sites in a loop, with states of 1, 3 and 4 words. Each thread stores all that it is given.
 KernelSource sourceFor(const Shape& s) {
-  return {
-      .name = "k",
-      .code = str("constexpr int X = ", s.x, ", Y = ", s.y, ", N = ", s.elements, ";\n",
-                  "using T = Team<X, Y, ", s.alongX, ", ", s.alongY, ", ", s.cluster, ">;\n", R"(
+  return {.name = "k",
+          .code = str("constexpr int X = ", s.x, ", Y = ", s.y, ", N = ", s.elements, ";\n",
+                      "using T = ThreadGroup<X, Y, ", s.alongX, ", ", s.alongY, ", ", s.cluster,
+                      ">;\n", R"(
   FUSER_KERNEL(X * Y, 1) k(const float* __restrict__ in, float* __restrict__ out, int calls) {
-    AllReduce<Sum, float, T, 0> sum;
-    AllReduce<Welford, MomentsOf<float>, T, 1> moments;
-    AllReduce<ArgMax, IndexedOf<float>, T, 2> argMax;
-    if (T::kBlocks > 1) openCluster(), awaitCluster();
+    GroupReduce<Sum, float, T, 0> sum;
+    GroupReduce<Welford, MomentsOf<float>, T, 1> moments;
+    GroupReduce<ArgMax, IndexedOf<float>, T, 2> argMax;
+    if (T::kBlocks > 1) clusterArrive(), clusterWait();
     const int thread = (blockIdx.x * Y + threadIdx.y) * X + threadIdx.x;
     for (int call = 0; call < calls; ++call) {
       const int first = (thread * calls + call) * N;
@@ -45,14 +45,14 @@ KernelSource sourceFor(const Shape& s) {
       }
     }
   })"),
-      .threadsX = s.x,
-      .threadsY = s.y,
-      .clusterBlocks = s.cluster};
+          .threadsX = s.x,
+          .threadsY = s.y,
+          .clusterBlocks = s.cluster};
 }
 
-class AllReduce : public testing::TestWithParam<Shape> {};
+class GroupReduce : public testing::TestWithParam<Shape> {};
 
-TEST_P(AllReduce, GivesEveryMemberTheSameRightResult) {
+TEST_P(GroupReduce, GivesEveryMemberTheSameRightResult) {
   const Shape s = GetParam();
   const int threads = 2 * s.cluster * s.x * s.y;
   const int width = kCalls * s.elements;
@@ -60,12 +60,12 @@ TEST_P(AllReduce, GivesEveryMemberTheSameRightResult) {
   for (size_t i = 0; i < in.size(); ++i) in[i] = static_cast<float>(i * 2654435761U % 101);
   Arguments().in(in).out(out).scalar(kCalls).run(sourceFor(s), 2 * s.cluster);
 
-  std::map<std::tuple<int, int, int>, std::vector<int>> teams;
+  std::map<std::tuple<int, int, int>, std::vector<int>> groups;
   for (int t = 0; t < threads; ++t) {
-    teams[{t / (s.cluster * s.x * s.y), s.alongX ? 0 : t % s.x, s.alongY ? 0 : t / s.x % s.y}]
+    groups[{t / (s.cluster * s.x * s.y), s.alongX ? 0 : t % s.x, s.alongY ? 0 : t / s.x % s.y}]
         .push_back(t);
   }
-  for (const auto& [key, members] : teams) {
+  for (const auto& [key, members] : groups) {
     for (int i = 0; i < width; ++i) {
       const int leading = i - i % s.elements;
       double sum = 0, squares = 0;
@@ -106,7 +106,7 @@ const Shape kShapes[] = {// Within a warp.
                          {5, 7, false, true, 1, 9},
                          {4, 9, false, true, 1, 1},
                          {33, 3, true, true, 1, 2},
-                         // Clusters, in one round and in several.
+                         // Clusters, in one phase and in several.
                          {64, 1, true, false, 16, 1},
                          {32, 2, true, false, 5, 2},
                          {8, 4, true, false, 4, 8},
@@ -114,7 +114,7 @@ const Shape kShapes[] = {// Within a warp.
                          {7, 3, true, true, 3, 1},
                          {37, 1, false, false, 16, 2}};
 
-INSTANTIATE_TEST_SUITE_P(Shapes, AllReduce, testing::ValuesIn(kShapes), [](const auto& test) {
+INSTANTIATE_TEST_SUITE_P(Shapes, GroupReduce, testing::ValuesIn(kShapes), [](const auto& test) {
   const Shape& s = test.param;
   return str(s.x, 'x', s.y, "_along", s.alongX ? "X" : "", s.alongY ? "Y" : "", "_cluster",
              s.cluster);
