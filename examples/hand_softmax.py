@@ -11,7 +11,7 @@ loaded = fusion.input(x).clone()
 exps = (loaded - loaded.amax(1, keepdim=True)).exp()
 out = fusion.output(exps / exps.sum(1, keepdim=True))
 
-out.split(1, 4).split(1, 64).reorder(0, 2, 1, 3)  # [row, thread, turn, lane]
+out.split(1, 4).split(1, 64).reorder(0, 2, 1, 3)  # [row, thread, iteration, element]
 out.parallelize(0, "block_x").parallelize(1, "thread_x")
 fusion.schedule_loop_domains_like(out)
 for tensor in (loaded, out):

@@ -26,8 +26,8 @@ class AxisMapping {
   // An output's logical indices, those of reduced axes too.
   const Indices& of(const Tensor* output) const { return mapped_.at(output); }
 
-  // Splits each axis that an output's index, or a formula, divides evenly. Says whether there was
-  // one.
+  // Splits in two each axis that an output's index or a formula divides, as `p0 / 3` does. Returns
+  // whether there was one.
   bool refine(const std::vector<Expr>& formulas = {});
   // Throws a Refusal unless each element of each output lies at exactly one point of its axes.
   void requireOneToOne() const;

@@ -32,7 +32,7 @@ constexpr int fewerBlocks(int blocks) { return blocks > 1 ? blocks * 3 / 4 : 1; 
 
 // A scheduler's offer. Making one is cheap; nothing is scheduled until it is taken.
 struct Proposal {
-  // The time it should take, in bytes: as long as a plain copy needs to move that many.
+  // The time it should take, as the bytes that a plain copy would move in that time.
   double cost = 0;
   std::function<ScheduledKernels(const FlatFusion&)> schedule;
   bool isFinal = false;  // no scheduler later in the list is asked

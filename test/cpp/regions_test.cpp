@@ -61,7 +61,7 @@ TEST_F(Regions, OpsSinkToTheirReader) {
   EXPECT_THAT(partition.unfused[0].reason, HasSubstr("not in the table"));
 }
 
-TEST_F(Regions, OpsRiseToThoseThatReadTheSameTensor) {
+TEST_F(Regions, OpsAreHoistedToThoseThatReadTheSameTensor) {
   const int saved = input();
   const int gradient = mm(saved, saved);
   const int first = mm(mul(gradient, saved), saved);

@@ -201,9 +201,23 @@ def test_group_norm_reduces_pixels_and_then_channels_in_one_kernel(device):
     assert_like_eager(group_norm, inputs)
 
 
-def test_a_long_sum_is_shared_among_blocks(device):
+def test_a_long_sum_is_split_among_blocks(device):
     x = random(50_001 * MORE, device=device, grad=False)
     check(lambda x: (x * x).sum(), [x], ["reduction", "reduction"])
+
+
+def test_each_scheduler_gives_its_own_reason_for_a_second_kernel():
+    def reasons(function, *inputs):
+        return [kernel.cuts for kernel in torch_fuser.explain(function, *inputs).kernels]
+
+    x = random(8192, 4096, device="meta", grad=False)
+    ([], [partial]) = reasons(lambda x: x.sum(0), x)
+    assert "adds up their partial results" in partial
+    ([], [split], *_) = reasons(lambda x: (x.softmax(-1) * x).sum(), x)
+    assert "reduces some of the axes" in split
+    y = random(4096, 8192, device="meta", grad=False)
+    ([], [transposed]) = reasons(lambda x, y: softmax(x + y.t()), x, y)
+    assert "the kernel before it transposes" in transposed
 
 
 def test_batch_norm_takes_its_statistics_in_one_pass(device):
@@ -224,21 +238,21 @@ def test_short_columns_are_normalized_in_registers(rows, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 @pytest.mark.parametrize("shape", [(48, 80), (37, 53)], ids=str)
-def test_tiles_turn_in_swizzled_shared_memory(shape, dtype, device):
-    def turn(x, y):
+def test_tiles_are_transposed_in_swizzled_shared_memory(shape, dtype, device):
+    def transposes(x, y):
         both = x.t() + y
         return both.contiguous(), (y * 2).t().contiguous(), y - 1
 
     inputs = [
         random(*size, device=device, dtype=dtype, grad=False) for size in (shape[::-1], shape)
     ]
-    (source,) = check(turn, inputs, ["transpose"])
+    (source,) = check(transposes, inputs, ["transpose"])
     assert " ^ " in source
     assert "syncThreads" in source
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_a_masked_load_turns_in_a_tile_too(dtype, device):
+def test_a_masked_load_goes_through_a_tile_too(dtype, device):
     def with_class_token(patches, token):
         return torch.cat([token.expand(len(patches), 1, -1), patches.mT], 1) * 2
 

@@ -7,13 +7,14 @@
 
 namespace fuser {
 
-// Blocks never wait for each other. Where the reductions over `axes` are split among
-// `splitFactor` of them, the first kernel stores each one's partial result, and the second combines
-// them in a fixed order and goes on.
 struct TwoKernels {
   FlatFusion first;
   FlatFusion second;
 };
+
+// Blocks never wait for each other. Where the reductions over `axes` are split among
+// `splitFactor` of them, the first kernel stores each one's partial result, and the second combines
+// them in a fixed order and goes on.
 TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFactor);
 // The same for reductions over `axes` and others: the first kernel reduces `axes` alone.
 TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes);

@@ -26,7 +26,7 @@ struct RowShape {
   bool streams = false;
   int64_t cluster = 1;
   int64_t threadsY = 1;
-  bool clusterIsNested = false;
+  bool clusterIsNested = false;  // its blocks divide the nested axes, and not the row
   // Blocks that leave partial results: along a row, or if there are column sums, across the rows.
   int64_t splitFactor = 1;
 
@@ -36,8 +36,9 @@ struct RowShape {
   int minimumBlocks = 0;
 };
 
-// Sets the vector width, and the alignment or the staging. Returns the vectors in a row.
+// Whether rows of odd width get whole vectors, by `align` or `staging`, or are read as scalars.
 enum class OddRows : uint8_t { Widen, Scalar };
+// Sets the vector width, and the alignment or the staging. Returns the vectors in a row.
 int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const Traffic& traffic,
                      const Device& device, RowShape& shape, OddRows odd = OddRows::Widen);
 

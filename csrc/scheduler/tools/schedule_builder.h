@@ -40,7 +40,7 @@ class Reference {
 
   // Gives the tensors these loops.
   void applyTo(const std::vector<Tensor*>& tensors) const;
-  // Sets the type of one of them, in these tensors alone.
+  // Sets the parallel type of one of those loops, in these tensors alone.
   void mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel parallel) const;
   int position(const Id* id) const;
 
@@ -77,7 +77,7 @@ class ScheduleBuilder {
 
   const FlatFusion& flat_;
   ScheduledKernel kernel_;
-  Tensor* frame_ = nullptr;  // has every axis; the others' IDs are clones of its
+  Tensor* frame_ = nullptr;  // has every axis, and maps them between tensors that never meet
   std::vector<Tensor*> values_;
   std::vector<Tensor*> stores_;
   std::vector<Tensor*> inputs_;    // by buffer

@@ -7,7 +7,7 @@ namespace {
 
 // An H100 issues about ten instructions for each byte that it moves; a kernel gets seven of them.
 constexpr double kInstructionsPerByte = 7;
-// That keep the memory busy, for each thread that the GPU could hold.
+// Memory is busy once this much has been asked for, for each thread that the GPU could hold.
 constexpr double kBytesInFlightPerThread = 8;
 constexpr double kMostBandwidthShares = 3;
 constexpr double kLineBytes = 128;
