@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "python/bindings.h"
+#include "support/containers.h"
 #include "support/error.h"
 #include "torch/donation.h"
 #include "torch/traced_op.h"
@@ -100,13 +101,12 @@ GraphRunner::Step operatorStep(const std::string& name, const std::string& overl
       step.operands.push_back({.constant = *parameter.default_value()});
     }
   }
-  if (name == "fuser::run" || name == "fuser::run_") {
+  if (donated && contains(*donated, true)) {
+    FUSER_CHECK(name == "fuser::run" || name == "fuser::run_", name, " takes no donation");
     const size_t tensors = step.operands[step.operands.size() - 2].items.size();
-    if (tensors > 0) {  // a list of constants has no items, and nothing to donate
-      FUSER_CHECK(!donated || donated->size() == tensors, name, " is given ", tensors,
-                  " tensors, but `donated` has ", donated->size(), " flags");
-      step.call = donating(std::move(step.call), donated.value_or(std::vector(tensors, true)));
-    }
+    FUSER_CHECK(donated->size() == tensors, name, " is given ", tensors,
+                " tensors, but `donated` has ", donated->size(), " flags");
+    step.call = donating(std::move(step.call), *donated);
   }
   step.returnsList =
       schema.returns().size() == 1 && schema.returns()[0].type()->kind() == c10::TypeKind::ListType;

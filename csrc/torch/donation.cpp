@@ -18,7 +18,6 @@ thread_local c10::ArrayRef<const c10::TensorImpl*> donation;
 
 BoxedCall donating(BoxedCall call, std::vector<bool> donated) {
   return [call = std::move(call), donated = std::move(donated)](std::vector<c10::IValue>& stack) {
-    if (!contains(donated, true)) return call(stack);
     const c10::ArrayRef<c10::IValue> tensors = stack[stack.size() - 2].toListRef();
     c10::SmallVector<const c10::TensorImpl*, 16> addresses;
     for (int i = 0; i < count(tensors); ++i) {

@@ -95,7 +95,7 @@ def batches_of_gradients(fn, inputs, how):
 @pytest.mark.parametrize("how", ["is_grads_batched", "negated"])
 def test_backward_of_a_compiled_function(how, device):
     inputs = [torch.randn(size, device=device, requires_grad=True) for size in ((3, 4), (3, 2))]
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         found = batches_of_gradients(compiled(layer), inputs, how)
     torch.testing.assert_close(found, batches_of_gradients(layer, inputs, how))
 

@@ -17,13 +17,13 @@ def operands(device):
     return tensors, [tensor.data_ptr() for tensor in tensors]
 
 
-@pytest.mark.parametrize("donated", [[True, True], [False, False]], ids=str)
+@pytest.mark.parametrize("donated", [[True, True], [False, False], None], ids=str)
 def test_only_what_is_donated_is_overwritten(donated, device):
     tensors, addresses = operands(device)
     with assert_fused(launches=1):
         (result,) = run_donating(ADD, [], tensors, [], donated, 1)
     assert result.eq(3).all()
-    assert (result.data_ptr() in addresses) == any(donated)
+    assert (result.data_ptr() in addresses) == any(donated or [])
 
 
 @pytest.mark.parametrize("kept", [0, 1])
@@ -57,6 +57,8 @@ def test_torchscript_donates_nothing(device):
         library.define("address(Tensor x) -> int")
         library.impl("address", Tensor.data_ptr, "CompositeExplicitAutograd")
         scripted, x = script(fn), torch.randn(16, 16, device=device)
-        with torch_fuser.enabled(), assert_fused():
-            results = [scripted(x) for _ in range(3)]
-    assert all(result.data_ptr() != address for result, address in results)
+        with torch_fuser.enabled():
+            scripted(x)
+            with assert_fused(launches=1):
+                result, address = scripted(x)
+    assert result.data_ptr() != address
