@@ -13,6 +13,7 @@
 #include <algorithm>
 
 #include "support/containers.h"
+#include "torch/autograd/training.h"
 #include "torch/declined.h"
 #include "torch/donation.h"
 #include "torch/interpreter.h"
@@ -124,12 +125,25 @@ bool needsGradient(const c10::IValue& item) {
                               tensor._fw_grad(/*level=*/0).defined());
 }
 
-// Autograd records the interpreter's ops like any others.
+// A recorded backward knows neither tangents nor writes, cannot hand a gradient to the host, and
+// hides its ops from a dispatch mode. There autograd records the interpreter's ops like any others.
+std::vector<at::Tensor> differentiate(const ProgramCall& call) {
+  const bool onGpu = std::ranges::any_of(call.tensors, &at::Tensor::is_cuda);
+  const auto needsInterpreter = [&](const at::Tensor& tensor) {
+    return tensor._fw_grad(/*level=*/0).defined() ||
+           (onGpu && tensor.is_cpu() && tensor.requires_grad());
+  };
+  const bool isFused = call.written.empty() && kernelsTake(call) &&
+                       std::ranges::none_of(call.tensors, needsInterpreter) &&
+                       !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python);
+  return isFused ? runWithGradients(call) : declineCall(call);
+}
+
 void autogradBoxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const StackArguments arguments(op, *stack);
   if (std::ranges::any_of(arguments.written, needsGradient) ||
       std::ranges::any_of(arguments.tensors, needsGradient)) {
-    return boxed<declineCall>(op, stack);
+    return boxed<differentiate>(op, stack);
   }
   for (const c10::IValue& item : arguments.written) {
     if (item.toTensor().defined()) item.toTensor().unsafeGetTensorImpl()->bump_version();

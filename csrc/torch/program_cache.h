@@ -9,8 +9,12 @@
 
 #include "program/program.h"
 #include "runtime/executable.h"
+#include "torch/autograd/generalizer.h"
+#include "torch/signature_cache.h"
 
 namespace fuser {
+
+struct Derivative;
 
 struct CachedProgram {
   CachedProgram(std::string_view source, DType defaultDType);
@@ -19,6 +23,9 @@ struct CachedProgram {
   const std::shared_ptr<const Program> program;
   Executable executable;
   std::vector<std::string> devices;  // that its statements name
+  SignatureCache<Derivative> derivatives;
+  Generalizer generalizer;  // of their programs
+  SignatureCache<const std::string> autocastTexts;
   std::atomic<bool> hasWarned{false};
   std::atomic<bool> hasFailedToLaunch{false};
   uint64_t lastUse = 0;  // only the cache touches it, under its lock

@@ -16,6 +16,7 @@
 #include "torch/dtypes.h"
 #include "torch/interpreter.h"
 #include "torch/reproducer.h"
+#include "torch/tensors.h"
 #include "torch/warning.h"
 
 namespace fuser {
@@ -280,6 +281,14 @@ ProgramCall::ProgramCall(std::string_view op, std::string_view text, at::TensorL
 bool runsKernels(c10::Device device) {
   if (device.is_cuda()) return gpuRefusal(withOrdinal(device).index()).empty();
   return device.is_cpu() && emulationEnabled();
+}
+
+bool kernelsTake(const ProgramCall& call) {
+  Arguments arguments(call);
+  return std::ranges::all_of(arguments.sources,
+                             [](const at::Tensor* each) { return isPlain(*each); }) &&
+         settleDevice(*call.cached, arguments) && runsKernels(arguments.device) &&
+         arguments.describeTensors(count(call.written)).empty();
 }
 
 std::vector<at::Tensor> runProgram(const ProgramCall& call) {

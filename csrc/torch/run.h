@@ -30,6 +30,9 @@ struct ProgramCall {
 // Whether the device is a GPU that can run kernels, or the CPU with the emulator on.
 bool runsKernels(c10::Device device);
 
+// Whether the tensors are plain ones, with devices and dtypes that kernels take.
+bool kernelsTake(const ProgramCall& call);
+
 // The tensors must be plain ones, on a CPU or a GPU. A failure of the compiler raises in strict
 // mode, and otherwise warns once and is interpreted. A call that kernels decline is interpreted and
 // reported.

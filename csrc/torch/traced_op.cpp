@@ -6,22 +6,18 @@
 #include <torch/library.h>
 
 #include <bit>
-#include <map>
-#include <mutex>
 
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/options.h"
+#include "torch/signature_cache.h"
 
 namespace fuser {
 namespace {
 
 using Stack = GraphRunner::Stack;
-using Key = std::vector<int64_t>;
 
-constexpr size_t kMaxRememberedCalls = 1024;
-
-void describe(const c10::IValue& value, Key& key) {
+void describe(const c10::IValue& value, CacheKey& key) {
   key.push_back(value.isNone() + 2 * value.isInt() + 4 * value.isDouble());
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
@@ -65,27 +61,16 @@ class DeviceKernel : public c10::OperatorKernel {
   }
 
  private:
-  // Tracing, and dropping a graph, may wait for Python's lock, so neither happens under ours.
   std::shared_ptr<const GraphRunner> graphFor(const Stack& arguments) {
-    Key key;
+    CacheKey key;
     key.reserve(64);
     key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
     for (const c10::IValue& argument : arguments) describe(argument, key);
-    {
-      const std::lock_guard lock(mutex_);
-      if (const auto found = graphs_.find(key); found != graphs_.end()) return found->second;
-    }
-    auto graph = op_.trace(arguments);
-    decltype(graphs_) forgotten;
-    const std::lock_guard lock(mutex_);
-    if (graphs_.size() >= kMaxRememberedCalls) forgotten.swap(graphs_);
-    graphs_.emplace(std::move(key), graph);
-    return graph;
+    return graphs_.find(std::move(key), [&] { return op_.trace(arguments); });
   }
 
   TracedOp op_;
-  std::mutex mutex_;
-  std::map<Key, std::shared_ptr<const GraphRunner>> graphs_;
+  SignatureCache<const GraphRunner> graphs_;
 };
 
 class AutogradKernel : public c10::OperatorKernel {

@@ -51,6 +51,14 @@ def test_overhead(tmp_path):
     assert {way["launches"] for ways in results.values() for way in ways.values()} == {1}
 
 
+def test_script_training(tmp_path):
+    table, results = benchmark("script_training", "swiglu", folder=tmp_path)
+    assert "speedup" in table and len(results) == 2
+    for ways in results.values():
+        launches = {way: result["launches"] for way, result in ways.items()}
+        assert launches == {"eager": 0, "scripted": 2, "traced": 2}
+
+
 @dataclass
 class Fragile(Job):
     def prepare(self):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from fault_cases import CASES
 from helpers import ROOT, assert_fused, assert_same_layout, run_python
+from scripting import IGNORED_WARNINGS, convert, fusing, last_kinds, optimize  # noqa: F401
 from torch import Tensor, nn
 from torch.jit._freeze import freeze
 from torch.jit._script import script
@@ -20,36 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_fuser
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
-]
-
-
-@pytest.fixture(autouse=True)
-def fusing():
-    with torch_fuser.enabled():
-        yield
-
-
-def optimize(fn, *inputs):
-    """PyTorch profiles a call or two before it runs the passes."""
-    for _ in range(2):
-        fn(*inputs)
-    return fn
-
-
-def last_kinds():
-    """The ops of the graph that ran last."""
-
-    def kinds(block):
-        for node in block.nodes():
-            yield node.kind()
-            for inner in node.blocks():
-                yield from kinds(inner)
-
-    graph = torch.jit.last_executed_optimized_graph()
-    return [kind for kind in kinds(graph) if not kind.startswith("prim::")]
+pytestmark = [*IGNORED_WARNINGS, pytest.mark.usefixtures("fusing")]
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -62,10 +34,6 @@ def rope(q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     q = (q * 2).transpose(1, 2)
     half = q.shape[-1] // 2
     return q * cos + torch.cat((-q[..., half:], q[..., :half]), dim=-1) * sin
-
-
-def convert(how, fn, inputs):
-    return script(fn) if how == "script" else trace(fn, inputs)
 
 
 @pytest.mark.parametrize("how", ["script", "trace"])
@@ -164,35 +132,6 @@ def test_writes_are_seen_through_every_alias(device):
         results = scripted(mine)
     torch.testing.assert_close([*results, mine], [*fn(theirs), theirs])
     assert results[-1].data_ptr() == mine.data_ptr()
-
-
-def gated(x: Tensor, bias: Tensor) -> Tensor:
-    y = x + bias
-    return torch.tanh(y) * torch.sigmoid(y * 2) + y.exp()
-
-
-def gradients(fn, inputs):
-    return torch.autograd.grad(fn(*inputs).sum(), inputs)
-
-
-def test_training_fuses_forward_and_backward(device):
-    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 8), (8,))]
-    fn = script(gated)
-    for _ in range(4):
-        gradients(fn, inputs)
-    with assert_fused():
-        y = fn(*inputs)
-    with assert_fused():
-        found = torch.autograd.grad(y.sum(), inputs)
-    torch.testing.assert_close(found, gradients(gated, inputs))
-
-
-def test_a_graph_profiled_without_gradients_still_gives_them(device):
-    inputs = [torch.randn(shape, device=device) for shape in ((4, 8), (8,))]
-    with assert_fused():
-        fn = optimize(trace(gated, inputs), *inputs)
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    torch.testing.assert_close(gradients(fn, inputs), gradients(gated, inputs))
 
 
 def test_equal_dropouts_draw_different_masks_that_follow_the_seed(device):

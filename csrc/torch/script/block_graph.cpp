@@ -10,6 +10,7 @@
 #include "support/containers.h"
 #include "support/error.h"
 #include "torch/dtypes.h"
+#include "torch/operands.h"
 
 namespace fuser {
 namespace {
@@ -52,43 +53,6 @@ bool isTrivial(const jit::Node* node) {
       prim::GetAttr, prim::TupleUnpack,       prim::dtype, prim::device, aten::size,
       aten::dim,     aten::_size_if_not_equal};
   return contains(kinds, node->kind());
-}
-
-// TorchScript holds dtypes, layouts and memory formats as integers.
-std::optional<Operand> integerOperand(int64_t number, TypeKind kind) {
-  if (kind == TypeKind::ScalarTypeType) {
-    const std::optional<DType> dtype = toDType(static_cast<c10::ScalarType>(number));
-    return dtype ? std::optional(Operand{*dtype}) : std::nullopt;
-  }
-  if (kind == TypeKind::LayoutType) {
-    return number == 0 ? std::optional(Operand{"strided"}) : std::nullopt;
-  }
-  if (kind != TypeKind::MemoryFormatType) return Operand{number};
-  const char* formats[] = {"contiguous_format", "preserve_format", "channels_last",
-                           "channels_last_3d"};
-  return number >= 0 && number < count(formats) ? std::optional(Operand{formats[number]})
-                                                : std::nullopt;
-}
-
-std::optional<Operand> constantOperand(const c10::IValue& value, TypeKind kind) {
-  if (value.isNone()) return Operand{};
-  if (value.isBool()) return Operand{value.toBool()};
-  if (value.isInt()) return integerOperand(value.toInt(), kind);
-  if (value.isDouble()) return Operand{value.toDouble()};
-  if (value.isString()) return Operand{value.toStringRef()};
-  if (value.isDevice()) return Operand{value.toDevice().str()};
-  // A trace holds the 2 of `x * 2` as a tensor that promotes like a number.
-  if (value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
-    return constantOperand(value.toTensor().item(), TypeKind::NumberType);
-  }
-  if (!value.isList()) return std::nullopt;
-  Operand::List items;
-  for (const c10::IValue& item : value.toListRef()) {
-    const std::optional<Operand> converted = constantOperand(item, TypeKind::NumberType);
-    if (!converted) return std::nullopt;
-    items.push_back(*converted);
-  }
-  return Operand{items};
 }
 
 class Describer {
@@ -348,7 +312,8 @@ class Describer {
       return false;
     }
     jit::Value* self = resolve(node->input(0));
-    const bool isTemporary = returnsFreshTensor(self->node()) || rewritten_.contains(self->node());
+    const bool isTemporary =
+        returnsFreshTensor(self->node()) || result_.rewritten.contains(self->node());
     if (!isTemporary || self->node()->owningBlock() != block_ || !isPrivateTo(node, self)) {
       return false;
     }
@@ -361,7 +326,7 @@ class Describer {
       return false;
     }
     self->replaceAllUsesAfterNodeWith(node, node->output());
-    rewritten_.insert(node);
+    result_.rewritten.insert(node);
     pure->results = {addValue(nullptr, {.kind = ValueKind::Tensor})};
     add(*pure, {});
     add({.op = "aten.copy.default",
@@ -376,8 +341,7 @@ class Describer {
   const ScriptFacts& facts_;
   BlockGraph result_;
   std::unordered_map<const jit::Value*, int> ids_;
-  std::unordered_set<const jit::Node*> absorbed_;   // into the node before them
-  std::unordered_set<const jit::Node*> rewritten_;  // in-place ops that became pure
+  std::unordered_set<const jit::Node*> absorbed_;  // into the node before them
   std::unordered_set<const jit::Value*> sizeTensors_;
 };
 

@@ -17,6 +17,7 @@ struct BlockGraph {
   // Profiling nodes and lists, which the graph looks through. Each is needed only just before a
   // reader that is left to PyTorch.
   std::unordered_set<const jit::Node*> glue;
+  std::unordered_set<const jit::Node*> rewritten;  // in-place ops that became pure
 };
 
 // May add nodes to the block, none of which changes what it computes.

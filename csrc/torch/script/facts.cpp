@@ -51,6 +51,13 @@ std::vector<jit::Node*> allNodes(jit::Block* block) {
   return nodes;
 }
 
+bool asksForGradients(jit::Graph& graph) {
+  return std::ranges::any_of(allNodes(graph.block()), [](const jit::Node* node) {
+    const std::string_view kind = node->kind().toQualString();
+    return kind == "aten::grad" || kind == "aten::retain_grad";
+  });
+}
+
 ScriptFacts::ScriptFacts(const std::shared_ptr<jit::Graph>& graph) {
   const std::vector<jit::Node*> nodes = allNodes(graph->block());
   for (jit::Node* node : nodes) {
@@ -77,13 +84,30 @@ ScriptFacts::ScriptFacts(const std::shared_ptr<jit::Graph>& graph) {
     for (const jit::Value* output : node->outputs()) devices_.emplace(output->unique(), *guess);
   }
 
-  if (std::ranges::none_of(nodes, isMutable)) return;
+  std::vector<jit::Node*> mutations;
+  std::ranges::copy_if(nodes, std::back_inserter(mutations), isMutable);
+  if (mutations.empty()) return;
   const jit::AliasDb aliases(graph);
   for (jit::Node* node : nodes) {
     for (const jit::Value* output : node->outputs()) {
       if (aliases.hasWriters(output)) written_.insert(output->unique());
     }
+    for (jit::Value* input : node->inputs()) {
+      input = unprofiled(input);
+      if (!input->type()->cast<c10::TensorType>() || !aliases.hasWriters(input)) continue;
+      const auto [entry, isNew] = writers_.try_emplace(input->unique());
+      if (!isNew) continue;
+      const jit::ValueSet values = {input};
+      for (jit::Node* mutation : mutations) {
+        if (aliases.writesToAlias(mutation, values)) entry->second.push_back(mutation);
+      }
+    }
   }
+}
+
+std::vector<const jit::Node*> ScriptFacts::writers(jit::Value* value) const {
+  const auto found = writers_.find(unprofiled(value)->unique());
+  return found == writers_.end() ? std::vector<const jit::Node*>() : found->second;
 }
 
 c10::TensorTypePtr ScriptFacts::type(jit::Value* value) const {

@@ -22,6 +22,10 @@ jit::Value* unprofiled(jit::Value* value);
 // Whether kernels run on the device. Warns once of a GPU on which they cannot.
 bool isFusedOn(c10::Device device);
 
+// Whether the graph asks for the gradient of some tensor. That may be one within a region, which
+// autograd does not see.
+bool asksForGradients(jit::Graph& graph);
+
 class ScriptFacts {
  public:
   explicit ScriptFacts(const std::shared_ptr<jit::Graph>& graph);
@@ -32,12 +36,15 @@ class ScriptFacts {
   std::optional<c10::Device> device(jit::Value* value) const;
   // Whether some op may write to the value, or to an alias of it.
   bool isWritten(jit::Value* value) const { return written_.contains(value->unique()); }
+  // Those ops, for a tensor that is read. The pass may have removed some of them since.
+  std::vector<const jit::Node*> writers(jit::Value* value) const;
 
  private:
   // By Value::unique, which outlives the values that the pass removes.
   std::unordered_map<size_t, c10::TensorTypePtr> types_;
   std::unordered_map<size_t, c10::Device> devices_;
   std::unordered_set<size_t> written_;
+  std::unordered_map<size_t, std::vector<const jit::Node*>> writers_;
 };
 
 // Every node of the block and of the blocks within it, in order.

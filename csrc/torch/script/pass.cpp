@@ -6,14 +6,18 @@
 #include <torch/csrc/jit/runtime/profiling_record.h>
 #include <torch_fuser/torch_fuser.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <ranges>
 
 #include "program/op_table.h"
+#include "support/containers.h"
 #include "support/options.h"
 #include "torch/script/block_graph.h"
+#include "torch/script/region_op.h"
 #include "torch/script/sizes.h"
+#include "torch/script/whole_graph.h"
 
 namespace fuser {
 namespace {
@@ -23,8 +27,12 @@ std::atomic<bool> passEnabled{false};
 // Appends each step to the end of the block, and then removes what was left behind.
 class Rewriter {
  public:
-  Rewriter(jit::Block* block, BlockGraph described)
-      : block_(block), graph_(*block->owningGraph()), described_(std::move(described)) {}
+  Rewriter(jit::Block* block, BlockGraph described, const ScriptFacts& facts)
+      : block_(block), graph_(*block->owningGraph()), described_(std::move(described)) {
+    for (jit::Value* value : described_.values) {
+      writers_.push_back(value ? facts.writers(value) : std::vector<const jit::Node*>());
+    }
+  }
 
   void run(const Partition& partition) {
     const std::vector<jit::Node*> original(block_->nodes().begin(), block_->nodes().end());
@@ -65,11 +73,25 @@ class Rewriter {
     return graph_.insertNode(node)->output()->setType(c10::ListType::create(element));
   }
 
+  // A write that has been appended comes earlier, unless the block is in a loop.
+  std::vector<int64_t> overwrittenLater(const Region& region) const {
+    const auto mayComeLater = [&](const jit::Node* writer) {
+      return !described_.rewritten.contains(writer) &&
+             (block_->owningNode() || !appended_.contains(writer));
+    };
+    std::vector<int64_t> positions;
+    for (int i = 0; i < count(region.tensors); ++i) {
+      if (std::ranges::any_of(writers_[region.tensors[i]], mayComeLater)) positions.push_back(i);
+    }
+    return positions;
+  }
+
   void appendRegion(const Region& region) {
     jit::Node* call = graph_.create(
         c10::Symbol::fromQualString("fuser::run"),
         {graph_.insertConstant(region.program), list(c10::TensorType::get(), region.tensors),
-         list(c10::NumberType::get(), region.scalars)});
+         list(c10::NumberType::get(), region.scalars),
+         graph_.insertConstant(overwrittenLater(region))});
     graph_.insertNode(call)->output()->setType(c10::ListType::ofTensors());
     jit::Node* results =
         graph_.insertNode(graph_.createListUnpack(call->output(), region.outputs.size()));
@@ -83,6 +105,7 @@ class Rewriter {
   jit::Block* block_;
   jit::Graph& graph_;
   BlockGraph described_;
+  std::vector<std::vector<const jit::Node*>> writers_;  // by the described graph's value
   std::unordered_set<const jit::Node*> appended_;
 };
 
@@ -92,11 +115,11 @@ void fuseBlock(jit::Block* block, const ScriptFacts& facts) {
   }
   BlockGraph described = describeBlock(block, facts);
   const Partition partition = findRegions(described.graph);
-  if (!partition.regions.empty()) Rewriter(block, std::move(described)).run(partition);
+  if (!partition.regions.empty()) Rewriter(block, std::move(described), facts).run(partition);
 }
 
 void fuseGraph(std::shared_ptr<jit::Graph>& graph) {
-  if (!passEnabled) return;
+  if (!passEnabled || asksForGradients(*graph)) return;
   std::shared_ptr<jit::Graph> untouched = graph->copy();
   try {
     simplifySizes(*graph);
@@ -125,6 +148,8 @@ namespace torch_fuser {
 void enable() {
   static std::once_flag registered;
   std::call_once(registered, [] {
+    fuser::registerRegionOp();
+    fuser::showWholeGraphs();
     torch::jit::registerPrePass(fuser::fuseGraph);
     torch::jit::RegisterProfilingNode(fuser::wantsProfile);
   });
