@@ -31,9 +31,10 @@ class _UnfusedOps(logging.Handler):
         self.names = set()
 
     def emit(self, record):
-        target = record.args[0]
+        target, reason = record.args
         name = getattr(target, "overloadpacket", target).__name__.lstrip("_")
-        if name not in ("getitem", "run", "run_"):
+        is_work = reason not in ("it only allocates", "its tensors are on the cpu device")
+        if is_work and name not in ("getitem", "run", "run_"):
             families = (family for pattern, family in self.FAMILIES if re.fullmatch(pattern, name))
             self.names.add(next(families, name))
 

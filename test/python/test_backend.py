@@ -1,5 +1,6 @@
 """The torch.compile backend: options, mutation, dynamic shapes, randomness and the rest."""
 
+import contextlib
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ from compiling import (
     unfused_ops,
 )
 from helpers import assert_fused, assert_same_layout
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from workloads import rms_norm
 
@@ -56,7 +58,7 @@ def test_what_is_not_supported_passes_through(device):
         return torch.cond(flag, lambda t: t + 1, lambda t: t - 1, (spectrum,)).sigmoid() * 3
 
     x, flag = random(3, 16, device=device, grad=False), torch.tensor(True, device=device)
-    with assert_fused():
+    with assert_fused(unfused=["abs", "cond", "cumsum", "fft_r2c", "sort"]):
         torch.testing.assert_close(compiled(function)(x, flag), function(x, flag))
 
 
@@ -144,7 +146,7 @@ def test_autocast(device):
             return F.cross_entropy(norm(F.gelu(linear(x))), target)
 
     inputs = [random(6, 32, device=device), torch.arange(6, device=device)]
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         actual = results_and_gradients(compiled(function), inputs)
     torch.testing.assert_close(
         actual, results_and_gradients(function, inputs), rtol=0.02, atol=5e-3
@@ -153,7 +155,7 @@ def test_autocast(device):
 
 def test_graph_can_be_retained(device):
     x = random(4, 8, device=device)
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         loss = compiled(lambda x: (x @ x.t()).softmax(-1).square().sum())(x)
         first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
@@ -198,58 +200,60 @@ def test_saved_activations_are_freed_during_backward(device):
     x, weight = random(5, 8, device=device), random(8, 8, device=device, grad=False)
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         loss = compiled(lambda x: ((probe(x) @ weight).sin() @ weight).sin().sum())(x)
-    with assert_fused():
+    with assert_fused(unfused=["matmul", "probe"]):
         loss.backward()
     assert alive_at_the_end == [False, False]
 
 
+class MatmulOperands(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.addresses = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.addresses += [args[0].data_ptr()] if op is torch.ops.aten.mm.default else []
+        return op(*args, **(kwargs or {}))
+
+
 class TestMemoryReuse:
     @staticmethod
-    def model(device):
-        """Its backward shows where the gradient of the logits lies."""
-        addresses = []
-
-        @torch.library.custom_op("fuser_test::locate", mutates_args=())
-        def locate(x: torch.Tensor) -> torch.Tensor:
-            result = x.clone()
-            addresses.append((x.data_ptr(), result.data_ptr()))
-            return result
-
-        locate.register_fake(torch.empty_like)
-        locate.register_autograd(lambda _, grad: locate(grad))
+    def step(device, holder):
+        """Whether the gradient of the logits took their place, as seen by the matmul that reads it."""
         target = torch.arange(8, device=device)
 
-        def function(x):
-            logits = locate(x)
-            return F.cross_entropy(logits.float(), target), logits.detach()
+        def function(x, weight):
+            logits = x @ weight
+            return F.cross_entropy(logits, target), logits.detach() if holder == "caller" else None
 
-        return function, addresses, random(8, 256, device=device, dtype=torch.bfloat16)
+        x, weight = random(8, 4, device=device), random(4, 256, device=device, grad=False)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+        with assert_fused(unfused=["matmul"]):
+            with hooks if holder == "hook" else contextlib.nullcontext():
+                loss = compiled(function)(x, weight)[0]
+            (logits,) = [t for t in loss.grad_fn.saved_tensors if t.shape == (8, 256)]
+            storage = weakref.ref(logits.untyped_storage())
+            address, logits = logits.data_ptr(), None
+            with MatmulOperands() as operands:
+                gradient = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
+        torch.testing.assert_close(gradient, torch.autograd.grad(function(x, weight)[0], x))
+        assert (storage() is not None) == (holder == "graph")
+        return address in operands.addresses
 
-    def test_the_gradient_overwrites_logits_that_nobody_holds(self, device):
-        function, addresses, x = self.model(device)
-        loss = compiled(function)(x)[0]
-        with assert_fused():
-            (gradient,) = torch.autograd.grad(loss, x)
-        (_, logits), (gradient_of_logits, _) = addresses
-        assert gradient_of_logits == logits
-        torch.testing.assert_close(gradient, torch.autograd.grad(function(x)[0], x)[0])
+    def test_the_gradient_overwrites_logits_that_never_left(self, device):
+        assert self.step(device, holder=None)
 
-    @pytest.mark.parametrize("holder", ["result", "view", "graph"])
-    def test_what_is_held_survives(self, holder, device):
-        function, _, x = self.model(device)
-        loss, held = compiled(function)(x)
-        held = {"result": held, "view": held.view(-1)[:], "graph": None}[holder]
-        (gradient,) = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
-        if holder == "graph":
-            assert torch.equal(torch.autograd.grad(loss, x)[0], gradient)
-        else:
-            assert torch.equal(held.view_as(x), x)
+    @pytest.mark.parametrize("holder", ["caller", "hook", "graph"])
+    def test_what_somebody_has_held_survives(self, holder, device):
+        """Even after it is dropped, another stream may be reading it."""
+        assert not self.step(device, holder)
 
     def test_an_input_outlives_the_load_for_another_result(self, device):
         def joined(x, weight):
             return torch.cat([(x @ weight)[:, :3], (x @ weight.t())[:, 3:]], 1) @ weight
 
-        assert_like_eager(joined, [random(rows, 8, device=device) for rows in (48, 8)])
+        assert_like_eager(
+            joined, [random(rows, 8, device=device) for rows in (48, 8)], unfused=["matmul"]
+        )
 
     def test_borrowed_memory_survives(self, device):
         owner = torch.randn(8, 256, device=device)
@@ -278,7 +282,7 @@ def test_views_follow_the_offset_of_each_call(device):
 
     fused, weight = compiled(function), random(3, 5, device=device, grad=False)
     for x in random(3, 4, 8, device=device, grad=False):
-        with assert_fused():
+        with assert_fused(unfused=["matmul"]):
             torch.testing.assert_close(fused(x, weight), function(x, weight))
 
 
@@ -325,7 +329,7 @@ class TestMutation:
 
         cache, keys, query = (random(2, n, 16, device=device, grad=False) for n in (512, 1, 1))
         expected_cache = cache.clone()
-        with assert_fused(launches=1):
+        with assert_fused(launches=1, unfused=["matmul"]):
             actual = compiled(decode)(cache, keys, query)
         torch.testing.assert_close(actual, decode(expected_cache, keys, query))
         assert torch.equal(cache, expected_cache)
@@ -339,7 +343,7 @@ class TestMutation:
 
         cache, keys = (random(2, n, 16, device=device, grad=False) for n in (64, 1))
         position, expected_cache = torch.tensor([9], device=device), cache.clone()
-        with assert_fused():
+        with assert_fused(unfused=["index_copy_"]):
             actual = compiled(decode)(cache, position, keys)
         torch.testing.assert_close(
             (actual, cache), (decode(expected_cache, position, keys), expected_cache)
@@ -357,7 +361,7 @@ class TestMutation:
 
         cache, new = random(5, 8, device=device, grad=False), random(8, device=device, grad=False)
         expected_cache = cache.clone()
-        with assert_fused():
+        with assert_fused(unfused=["matmul"]):
             actual = compiled(function)(cache, new)
         torch.testing.assert_close((actual, cache), (function(expected_cache, new), expected_cache))
 
@@ -395,7 +399,10 @@ class TestDynamicShapes:
         for batch, length in [(2, 5), (3, 7), (4, 6)]:
             target = torch.randint(11, (batch, length), device=device)
             assert_like_eager(
-                function, [random(batch, length, 16, device=device), weight, target], fused
+                function,
+                [random(batch, length, 16, device=device), weight, target],
+                fused,
+                unfused=["matmul"],
             )
 
     def test_sizes_that_depend_on_data(self, device):
@@ -404,14 +411,16 @@ class TestDynamicShapes:
 
         fused = compiled(function)
         for _ in range(2):
-            assert_like_eager(function, [random(50, device=device)], fused)
+            assert_like_eager(
+                function, [random(50, device=device)], fused, unfused=["index", "index_put"]
+            )
 
 
 class TestRandomOps:
     def test_dropout_follows_the_seed_and_backward_draws_the_same_mask(self, device):
         fused = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
         x = torch.ones(100, 100, device=device, requires_grad=True)
-        with assert_fused():
+        with assert_fused(unfused=["randint"]):
             torch.manual_seed(3)
             first, second = fused(x)
             (first + 2 * second).sum().backward()
@@ -428,7 +437,7 @@ class TestRandomOps:
             return torch.rand_like(x.bfloat16()), torch.randn_like(x), torch.bernoulli(x, 0.3)
 
         x = torch.ones(2, 50, 10, 20, device=device).contiguous(memory_format=torch.channels_last)
-        with assert_fused():
+        with assert_fused(unfused=["randint"]):
             uniform, normal, coins = compiled(function)(x)
         assert_same_layout((uniform, normal), function(x)[:2])
         assert uniform.min() >= 0
@@ -442,7 +451,7 @@ class TestRandomOps:
 
         x, weight = random(6, 8, device=device), torch.eye(8, device=device)
         fused = compiled(lambda x: checkpoint(block, x, weight, use_reentrant=False))
-        with assert_fused():
+        with assert_fused(unfused=["matmul", "randint"]):
             y = fused(x)
             y.sum().backward()
         torch.testing.assert_close(x.grad, y.detach())
@@ -457,7 +466,7 @@ class TestRandomOps:
             return checkpoint(block, q, use_reentrant=False)
 
         q = random(1, 2, 8, 16, device=device)
-        with assert_fused():
+        with assert_fused(unfused=["attention"]):
             actual = results_and_gradients(compiled(function), [q])
         torch.testing.assert_close(
             actual, results_and_gradients(function, [q]), rtol=1e-4, atol=1e-4
@@ -482,7 +491,7 @@ class TestLibraryCalls:
 
         inputs = [random(rows, 32, device=device, dtype=torch.bfloat16) for rows in (16, 37)]
         fused = compiled(head)
-        assert_like_eager(head, inputs, fused)
+        assert_like_eager(head, inputs, fused, unfused=["matmul"])
         products = [shapes for name, shapes in self.calls(fused, *inputs) if name == "aten::mm"]
         assert len(products) == 3
         assert all(side % 8 == 0 for shapes in products for shape in shapes for side in shape)
@@ -494,7 +503,7 @@ class TestLibraryCalls:
         shapes = [(2, 3, 8), (6, 3, 1), (6,), (6, 8)]
         inputs = [random(*shape, device=device) for shape in shapes]
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            assert_like_eager(function, inputs)
+            assert_like_eager(function, inputs, unfused=["convolution", "matmul"])
         assert "aten.addmm" not in unfused_ops(function, *inputs)
 
     @pytest.mark.parametrize("kind", ["full", "causal", "window", "written", "expanded"])
@@ -511,7 +520,7 @@ class TestLibraryCalls:
 
         q = random(2, 2, 6, 16, device=device, grad=False)
         flags, fused = torch.ones(6, 1, dtype=torch.bool, device=device), compiled(attend)
-        with assert_fused():
+        with assert_fused(unfused=["attention", "lift_fresh_copy"]):
             torch.testing.assert_close(fused(q, flags), attend(q, flags), rtol=1e-4, atol=1e-4)
         shapes = [s for name, s in self.calls(fused, q, flags) if "_scaled_dot_product" in name]
         has_mask = any(shape[-2:] == [6, 6] for shape in shapes[0])
@@ -536,7 +545,7 @@ class TestCudaGraphs:
         fused, x = compiled(lambda x: F.dropout(x * 2, 0.5)), torch.ones(4096, device="cuda")
         fused(x)
         graph = torch.cuda.CUDAGraph()
-        with assert_fused(), torch.cuda.graph(graph):
+        with assert_fused(unfused=["randint"]), torch.cuda.graph(graph):
             y = fused(x)
         graph.replay()
         first = y.clone()
@@ -554,4 +563,4 @@ def test_each_stage_of_a_network_keeps_its_own_constant_sizes(device):
     sources = [k.source for k in torch_fuser.explain(stages, x).kernels if "softmax" in k.name]
     assert len(set(sources)) == 2
     assert not any("Index n0" in source for source in sources)
-    assert_like_eager(stages, [x])
+    assert_like_eager(stages, [x], unfused=["matmul"])

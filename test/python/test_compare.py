@@ -37,7 +37,7 @@ def test_the_users_state_is_left_alone(device):
     ).to(device)
     x = torch.randn(4, 8, device=device)
     state = torch.get_rng_state()
-    with assert_fused():
+    with assert_fused(unfused=["matmul", "randint"]):
         comparison = torch_fuser.compare(model, x)
     assert comparison.backward and comparison["fuser"].error is None  # it is random
     assert "aten.mm" in str(comparison)
@@ -71,7 +71,7 @@ def test_every_kind_of_result_is_checked_and_counted_once(function, device):
 
 def test_under_autocast(device):
     module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).to(device)
-    with torch.autocast(device, torch.bfloat16), assert_fused():
+    with torch.autocast(device, torch.bfloat16), assert_fused(unfused=["matmul"]):
         assert torch_fuser.compare(module, torch.randn(4, 8, device=device))["fuser"].accurate
         assert torch.is_autocast_cache_enabled()
 

@@ -188,7 +188,7 @@ def test_an_autograd_function_keeps_its_backward(backend, device):
 
 def test_a_random_op_takes_new_sizes(device):
     for size in (400, 500):
-        with assert_fused():
+        with assert_fused(unfused=["randint"]):
             assert 0.8 < noisy(torch.ones(size, 3, device=device)).mean() < 1.2
 
 

@@ -11,6 +11,10 @@ from torch.utils._pytree import tree_leaves
 SLOW = {"very_deep_chain", "hundreds_of_inputs"}
 # Kernels take a written tensor to share no memory with another.
 DECLINED = {"overlapping_views_as_inputs": 1}
+UNFUSED = {
+    "overlapping_views_as_inputs": ["as_strided_scatter"],
+    "python_number_changes": ["convert_element_type"],
+}
 
 
 def shared_storage(results, inputs):

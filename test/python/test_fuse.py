@@ -40,7 +40,7 @@ def test_every_tracer(tracer, device):
     fused = torch_fuser.fuse(TRACERS[tracer](module, x), [x])
     assert "torch.ops.fuser.run" in fused.code
     assert "torch.ops.aten.gelu" not in fused.code
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         torch.testing.assert_close(fused(x), module(x))
 
 
@@ -49,7 +49,7 @@ def test_other_sizes_work_and_broken_assumptions_raise(device):
     module = Block().to(device)
     fused = torch_fuser.fuse(symbolic_trace(module), [torch.randn(5, 16, device=device)])
     x = torch.randn(9, 16, device=device)
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         torch.testing.assert_close(fused(x), module(x))
     with pytest.raises(AssertionError, match=r"needs x to be torch\.float32"):
         fused(x.double())
@@ -142,7 +142,7 @@ def test_a_language_model_takes_new_sizes_and_keeps_its_result_class(device, tmp
     torch.save(torch_fuser.fuse(program, [*example.values()]), tmp_path / "saved.pt")
     fused = torch.load(tmp_path / "saved.pt", weights_only=False)
     tokens = torch.randint(50, (3, 9), device=device)
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         actual, expected = fused(input_ids=tokens), model(input_ids=tokens)
     assert type(actual) is type(expected)
     torch.testing.assert_close(actual.last_hidden_state, expected.last_hidden_state)
@@ -163,14 +163,14 @@ def test_an_lstms_states_have_eagers_shapes(device):
     # In float32 the CPU would take another path than the GPU.
     module, x = torch.nn.LSTM(8, 8, 2).to(device).double(), torch.randn(3, 1, 8).to(device).double()
     fused = torch_fuser.fuse(torch.export.export(module, (x,)), [x])
-    with assert_fused():
+    with assert_fused(unfused=["matmul"]):
         torch.testing.assert_close(fused(x), module(x))
 
 
 def test_dropout_in_training(device):
     module = symbolic_trace(torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.ReLU()))
     fused = torch_fuser.fuse(module, [torch.ones(5, 16, device=device)])
-    with assert_fused():
+    with assert_fused(unfused=["randint"]):
         result = fused(torch.ones(50, 40, device=device))
     assert set(result.unique().tolist()) == {0, 2}
     assert 0.9 < result.mean() < 1.1
@@ -196,7 +196,7 @@ def test_inputs_with_other_strides(device):
 
     fused = torch_fuser.fuse(symbolic_trace(function), [torch.randn(5, 16, device=device)])
     x = torch.randn(16, 5, device=device).t()
-    with assert_fused():
+    with assert_fused(unfused=["cumsum"]):
         torch.testing.assert_close(fused(x), function(x))
 
 

@@ -60,24 +60,24 @@ def image_and_weight(device, dtype, layout=torch.contiguous_format, batch=2):
 
 
 @pytest.fixture
-def turned_inputs(monkeypatch):
+def converted_inputs(monkeypatch):
     """For each convolution of the rewritten graph, whether its images are channels-last."""
     found = []
-    run = layouts._Turner.run
+    run = layouts._Converter.run
 
-    def record(turner):
-        run(turner)
-        for node in turner._convolutions:
+    def record(converter):
+        run(converter)
+        for node in converter._convolutions:
             images = [image.meta["val"] for image in layouts._operands(node)[0]]
             found.append(all(has_order(image, [0, 2, 3, 1]) for image in images))
 
-    monkeypatch.setattr(layouts._Turner, "run", record)
+    monkeypatch.setattr(layouts._Converter, "run", record)
     return found
 
 
 @pytest.mark.parametrize("function", CASES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=["nchw", "nhwc"])
-def test_results_and_gradients_are_eagers(function, layout, device, turned_inputs, monkeypatch):
+def test_results_and_gradients_are_eagers(function, layout, device, converted_inputs, monkeypatch):
     monkeypatch.setattr(layouts, "HALF_DTYPES", (torch.float64,))  # for a tight comparison
     inputs = image_and_weight(device, torch.float64, layout)
     with assert_fused():
@@ -85,21 +85,21 @@ def test_results_and_gradients_are_eagers(function, layout, device, turned_input
     expected = results_and_gradients(function, inputs)
     torch.testing.assert_close(actual, expected)
     assert_same_layout(actual[:-2], expected[:-2])
-    assert turned_inputs and all(turned_inputs)
+    assert converted_inputs and all(converted_inputs)
 
 
-def test_16_bit_convolutions_are_turned_for_any_batch(device, turned_inputs):
+def test_16_bit_convolutions_are_turned_for_any_batch(device, converted_inputs):
     fused = compiled(group_norms, dynamic=True)
     for batch in (5, 7):
         assert_like_eager(group_norms, image_and_weight(device, torch.bfloat16, batch=batch), fused)
-    assert turned_inputs == [True] * 4
+    assert converted_inputs == [True] * 4
 
 
-def test_float32_and_lone_convolutions_are_left_alone(device, turned_inputs):
+def test_float32_and_lone_convolutions_are_left_alone(device, converted_inputs):
     with assert_fused():
         compiled(residual)(*image_and_weight(device, torch.float32))
         compiled(lambda x, w: conv(x, w).relu())(*image_and_weight(device, torch.bfloat16))
-    assert not turned_inputs
+    assert not converted_inputs
 
 
 @pytest.mark.parametrize("axes", [(0, 2, 3), (1,), (2, 3)])

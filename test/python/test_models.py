@@ -110,6 +110,8 @@ MODELS = {
     "swin": (swin, images),
     "resnet": (resnet, images),
 }
+EXTERN = ["attention", "convolution", "embedding_dense_backward", "matmul"]
+UNFUSED = {}
 QUICK = ("llama", "bert", "resnet")
 
 
@@ -134,7 +136,7 @@ def test_training_step(name, device):
     model = make_model().to(device).train()
     eager = copy.deepcopy(model)
     batch = {key: tensor.to(device) for key, tensor in make_batch().items()}
-    with assert_fused():
+    with assert_fused(unfused=[*EXTERN, *UNFUSED.get(name, ())]):
         actual = step(model, torch.compile(model, backend="fuser"), batch)
     torch.testing.assert_close(actual, step(eager, eager, batch), rtol=1e-3, atol=2e-5)
 
@@ -154,7 +156,7 @@ def test_training_follows_eagers_loss_curve():
         return torch.tensor(curve)
 
     expected = losses(copy.deepcopy(model), lambda model: model)
-    with assert_fused():
+    with assert_fused(unfused=["attention", "embedding_dense_backward", "matmul"]):
         actual = losses(model, compiled)
     assert expected[-1] < expected[0] / 2
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=0.01)

@@ -155,7 +155,7 @@ def test_a_triton_kernel_runs_between_ours_with_no_copy(is_tuned):
         return ScaleRows.apply(x.sin() * 3, is_tuned).tanh() + 1
 
     x, fused = random(16, 64, device="cuda"), compiled(function)
-    unfused = ["triton_kernel_wrapper_mutation", "empty_like", "empty", "empty_permuted"]
+    unfused = ["triton_kernel_wrapper_mutation"]
     assert_like_eager(function, [x], fused, lambda x: (x.sin() * 6).tanh() + 1, unfused)
     assert launched_kernels(lambda: fused(x)) == ["fuser", "scale", "fuser"]
 

@@ -57,9 +57,17 @@ def test_channels_last(name, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["nearest-exact", "linear", "bilinear", "bicubic", "average", "max"]
+    ("name", "unfused"),
+    [
+        ("nearest-exact", []),
+        ("linear", ["upsample_linear1d_backward"]),
+        ("bilinear", ["upsample_bilinear2d_backward"]),
+        ("bicubic", ["upsample_bicubic2d_backward"]),
+        ("average", ["avg_pool2d", "avg_pool2d_backward"]),
+        ("max", []),
+    ],
 )
-def test_symbolic_sizes(name, device):
+def test_symbolic_sizes(name, unfused, device):
     def function(x):
         if name == "bicubic":
             return F.interpolate(x * 2, scale_factor=2.0, mode=name)
@@ -67,7 +75,7 @@ def test_symbolic_sizes(name, device):
 
     run = compiled(function, dynamic=True)
     for height in (6, 12):
-        assert_like_eager(function, [random(2, 3, height, 8, device=device)], run)
+        assert_like_eager(function, [random(2, 3, height, 8, device=device)], run, unfused=unfused)
 
 
 @pytest.mark.parametrize("op", WITH_EAGERS_BACKWARD)
@@ -76,7 +84,15 @@ def test_other_upsamplings_keep_eagers_backward(op, device):
         return WITH_EAGERS_BACKWARD[op](x * 2)
 
     assert unfused_ops(function, image(device)) == [op]
-    assert_like_eager(function, [image(device)])
+    assert_like_eager(
+        function,
+        [image(device)],
+        unfused=[
+            "upsample_bicubic2d_backward",
+            "upsample_bilinear2d_backward",
+            "upsample_nearest2d_backward",
+        ],
+    )
 
 
 def test_tracing_leaves_pytorchs_decompositions_as_they_were(device):
@@ -137,4 +153,8 @@ def test_other_max_pooling_stays_with_pytorch(settings, device):
         return F.max_pool2d(x * 2, **{"kernel_size": 2, **settings})
 
     assert "aten.max_pool2d_with_indices" in unfused_ops(function, image(device))
-    assert_like_eager(function, [image(device)])
+    assert_like_eager(
+        function,
+        [image(device)],
+        unfused=["max_pool2d_with_indices", "max_pool2d_with_indices_backward"],
+    )

@@ -95,6 +95,15 @@ CASES = {
 }
 
 
+UNFUSED = {
+    "writes": ["lift_fresh_copy"],
+    "constants": ["lift_fresh_copy"],
+    "complex": ["conj", "mul"],
+    "checkpoints": ["matmul"],
+    "recurrence": ["matmul"],
+}
+
+
 def make_input(spec, device):
     if isinstance(spec, torch.Tensor):
         return spec.to(device)
@@ -109,7 +118,9 @@ def test_matches_eager(name, dynamic, device):
         pytest.xfail("this PyTorch traces it with other strides than its CPU kernel gives")
     function, *specs = CASES[name]
     inputs = [make_input(spec, device) for spec in specs]
-    assert_like_eager(function, inputs, compiled(function, dynamic=dynamic))
+    assert_like_eager(
+        function, inputs, compiled(function, dynamic=dynamic), unfused=UNFUSED.get(name, ())
+    )
 
 
 def test_the_users_cast_before_a_loss_rounds(device):
@@ -132,7 +143,7 @@ def test_an_idle_dropout_makes_forward_save_no_more(device):
 
     inputs = [torch.randn(rows, 4, device=device, requires_grad=True) for rows in (16, 32)]
     assert [t.numel() for t in saved_tensors(compiled(attend), *inputs)].count(16 * 32) == 1
-    assert_like_eager(attend, inputs)
+    assert_like_eager(attend, inputs, unfused=["matmul"])
 
 
 @pytest.mark.parametrize("inverse", [False, True])
@@ -145,10 +156,10 @@ def test_a_complex_rotary_embedding_is_one_kernel_each_way(inverse, device):
     x = random(2, 5, 3, 16, device=device, dtype=BF16)
     turns = torch.randn(5, 8, device=device, dtype=torch.complex64)
     assert unfused_ops(rope, x, turns) == []
-    assert_like_eager(rope, [x, turns])
-    with assert_fused(launches=2):
+    assert_like_eager(rope, [x, turns], unfused=["clone", "mul"])
+    with assert_fused(launches=2, unfused=["clone", "mul"]):
         results_and_gradients(compiled(rope), [x, turns])
-    assert_like_eager(lambda x, turns: rope(x, turns.conj()), [x, turns])
+    assert_like_eager(lambda x, turns: rope(x, turns.conj()), [x, turns], unfused=["clone", "mul"])
 
 
 @pytest.mark.parametrize("size", [3, 300])

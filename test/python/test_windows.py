@@ -53,11 +53,22 @@ def test_padded_channels_last_pooling_has_the_gradient_of_row_major_pooling(devi
     torch.testing.assert_close(actual, results_and_gradients(FUSED["overlapping"], [x]))
 
 
-@pytest.mark.parametrize("name", ["strided", "adaptive", "unfold", "reflect", "replicate"])
-def test_symbolic_sizes(name, device):
+@pytest.mark.parametrize(
+    ("name", "unfused"),
+    [
+        ("strided", ["avg_pool2d", "avg_pool2d_backward"]),
+        ("adaptive", ["adaptive_avg_pool2d", "adaptive_avg_pool2d_backward"]),
+        ("unfold", ["unfold_backward"]),
+        ("reflect", []),
+        ("replicate", []),
+    ],
+)
+def test_symbolic_sizes(name, unfused, device):
     run = compiled(lambda x: FUSED[name](x * 2), dynamic=True)
     for shape in ((2, 3, 7, 10), (4, 3, 9, 13)):
-        assert_like_eager(lambda x: FUSED[name](x * 2), [random(*shape, device=device)], run)
+        assert_like_eager(
+            lambda x: FUSED[name](x * 2), [random(*shape, device=device)], run, unfused=unfused
+        )
 
 
 @pytest.mark.parametrize("name", ["strided", "gaps", "adaptive"])
@@ -78,4 +89,4 @@ def test_a_wide_window_stays_with_pytorch(device):
 
     x = random(1, 2, 14, 15, device=device)
     assert "aten.avg_pool2d" in unfused_ops(function, x)
-    assert_like_eager(function, [x])
+    assert_like_eager(function, [x], unfused=["avg_pool2d", "avg_pool2d_backward"])

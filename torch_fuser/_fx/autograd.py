@@ -4,9 +4,11 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import _is_tangent
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -17,6 +19,7 @@ from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.execute.versions import share_version_counters
+from torch_fuser._fx.graph.nodes import is_expanded, tensors_of
 from torch_fuser._fx.patches.inlining import inlining_ops
 from torch_fuser._fx.patches.upsampling import upsampling_whole
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
@@ -40,6 +43,10 @@ def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> Bo
 
 class _PassError(Exception):
     """A fault of ours, as opposed to one that PyTorch found in the user's code."""
+
+
+class _ExpandedResultError(Exception):
+    """Its gradient cannot have its strides, so the graph is traced again without that guess."""
 
 
 @contextlib.contextmanager
@@ -70,7 +77,7 @@ def _checking(run: BoxedFunction, checks: list[Callable[[Any], None]]) -> BoxedF
     return boxed(call)
 
 
-def _settings(options: Options) -> Any:
+def _settings(options: Options, guesses_strides: bool) -> Any:
     config: Any = torch._functorch.config
     # Backward belongs outside autocast. Traced inside, it would reach a float32 island's matmuls.
     is_default = config.backward_pass_autocast == "same_as_forward"
@@ -80,7 +87,7 @@ def _settings(options: Options) -> Any:
         donated_buffer=False,  # we overwrite a saved tensor only if nothing else holds it
         force_non_lazy_backward_lowering=options.offline,
         # A gradient usually has its result's strides. Any other guess costs a copy of it.
-        guess_tangent_strides_as_outputs=True,
+        guess_tangent_strides_as_outputs=guesses_strides,
     )
 
 
@@ -100,16 +107,10 @@ class Compilation:
     def run(self, module: torch.nn.Module) -> Callable[..., Any] | None:
         """None if a pass failed."""
         try:
-            with _settings(self._options), inlining_ops(), upsampling_whole():
-                compiled: Callable[..., Any] = aot_module_simplified(
-                    module,  # type: ignore[arg-type]
-                    self._inputs,
-                    inference_compiler=self._compile_forward,
-                    fw_compiler=self._compile_forward,
-                    bw_compiler=self._backward.compile,
-                    partition_fn=self._partition,
-                    keep_inference_input_mutations=True,
-                )
+            try:
+                compiled = self._trace(module, guesses_strides=True)
+            except _ExpandedResultError:
+                compiled = self._trace(module, guesses_strides=False)
         except _PassError:
             return None
         finally:
@@ -118,7 +119,22 @@ class Compilation:
             return configuring_backward(compiled, self._unmaterialized, self._inner_results)
         return compiled
 
+    def _trace(self, module: Any, guesses_strides: bool) -> Callable[..., Any]:
+        with _settings(self._options, guesses_strides), inlining_ops(), upsampling_whole():
+            return aot_module_simplified(
+                module,
+                self._inputs,
+                inference_compiler=self._compile_forward,
+                fw_compiler=self._compile_forward,
+                bw_compiler=self._backward.compile,
+                partition_fn=self._partition,
+                keep_inference_input_mutations=True,
+            )
+
     def _partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+        tangents = filter(_is_tangent, joint.graph.find_nodes(op="placeholder"))
+        if any(is_expanded(tensor) for node in tangents for tensor in tensors_of(node)):
+            raise _ExpandedResultError
         options, self._returned = self._options, settings["num_fwd_outputs"]
         with _our_work(options):
             mark_volatile_inputs(joint.graph, settings.get("static_lifetime_input_indices") or [])
@@ -134,6 +150,10 @@ class Compilation:
         metadata: Any = TracingContext.get().fw_metadata
         # It would refuse `retain_graph=True`, and give a returned view a new version counter.
         metadata.bw_donated_idxs, metadata.num_unsafe_view_outputs = [], 0
+        for tangent in metadata.subclass_tangent_meta or ():
+            layout = getattr(tangent, "memory_format", None)
+            if layout and layout.stride is not None:
+                layout.stride = mock.ANY  # InputLayouts copies instead, and can for a batch too
         written = [info.mutates_data or info.mutates_metadata for info in metadata.input_info]
         # AOTAutograd may have merged or unpacked inputs.
         is_same = len(written) == len(self.written) and not self._has_subclasses

@@ -28,6 +28,11 @@ def _refusal(module: GraphModule, options: Options) -> str:
     return "" if integers_fit(module.graph) else "its integer arithmetic needs more than 64 bits"
 
 
+def _left_to_eager(module: GraphModule, reason: str) -> Callable[..., Any]:
+    warnings.warn(f"torch_fuser leaves a graph to eager, since {reason}", stacklevel=1)
+    return module.forward
+
+
 def _checking_masks(compiled: Callable[..., Any], history: History) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         history.check(inputs)
@@ -40,8 +45,7 @@ def compile_dynamo_graph(
     module: GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
     if reason := _refusal(module, options):
-        warnings.warn(f"torch_fuser leaves a graph to eager, since {reason}", stacklevel=1)
-        return module.forward
+        return _left_to_eager(module, reason)
     cuda_graphs = None
     if options.cuda_graphs and torch.cuda.is_available():
         from torch_fuser._fx.execute.cuda_graphs import CudaGraphs
@@ -60,7 +64,13 @@ def compile_dynamo_graph(
     history = History(module, options)
     has_changed = simplify_masks(module)
     compilation = Compilation(inputs, options, finish)
-    if (compiled := compilation.run(module)) is None:
+    try:
+        compiled = compilation.run(module)
+    except (AssertionError, RuntimeError) as error:
+        if "does not yet handle" not in str(error):
+            raise
+        return _left_to_eager(module, f"it writes to one of two inputs that overlap: {error}")
+    if compiled is None:
         return module.forward
     if has_changed and history.is_kept:
         history.record("simplify_masks", module.graph, redraws=has_attention_dropout(module))

@@ -23,6 +23,7 @@ from torch_fuser._fx.execute.custom_ops import (
     give_contiguous_operands,
     write_in_place,
 )
+from torch_fuser._fx.execute.inductor_ops import FLEX_BACKWARD, release_flex_results
 from torch_fuser._fx.execute.mutation import restore_writes
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.graph.buffers import written_operands
@@ -72,6 +73,7 @@ REWRITES = [
     Pass(remove_dead_code),
     Pass(pad_products),
     Pass(split_biases),
+    Pass(release_flex_results, restrides=[FLEX_BACKWARD]),
     Pass(isolate_cudnn_plans, restrides=[CUDNN_BACKWARD]),
     Pass(give_contiguous_operands, restrides=WantsContiguous()),
     Pass(compute_sizes_from_inputs),

@@ -297,7 +297,7 @@ def control_flow_in_a_cuda_graph(device, compile):
     agrees_when_replayed(compile, fn, [(data(device, 8, 8) + shift,) for shift in (3, -3) * 3])
 
 
-@case("a loss on the host")
+@case("a loss on the host", unfused=["to_copy"])
 def loss_on_another_device(device, compile):
     """The cross-entropy rewrite looks through a copy between devices, and the graph falls back."""
 

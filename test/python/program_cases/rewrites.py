@@ -142,7 +142,7 @@ def gradient_of_an_expanded_attention_bias(device, compile):
     both(program, compile, "gradient", 1e-3)
 
 
-@case("pytorch/pytorch#110832", unfused=["matmul"])
+@case("pytorch/pytorch#110832", unfused=["attention", "lift_fresh_copy", "matmul"])
 def constant_masks_with_unequal_lengths(device, compile):
     """Queries, keys and values of different shapes, under masks that are nearly causal."""
 

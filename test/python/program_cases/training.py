@@ -234,8 +234,6 @@ def gradient_through_a_while_loop(device, compile):
 @case("pytorch/pytorch#147282")
 def assertions_on_values_still_fire(device, compile):
     """An assertion is removed as dead code."""
-    if device != "cpu":
-        return  # a failed assertion on a GPU ends the context
 
     def checked(x, count):
         assert (x > 0).all(), "x must be positive"
@@ -244,9 +242,12 @@ def assertions_on_values_still_fire(device, compile):
 
     compiled = compile(checked, fullgraph=True)
     for needs_gradient in (False, True):
-        good, bad = (torch.full((4,), x, requires_grad=needs_gradient) for x in (2.0, -1.0))
+        good, bad = (
+            torch.full((4,), x, device=device, requires_grad=needs_gradient) for x in (2.0, -1.0)
+        )
         compare(checked, compiled, good, torch.tensor(1))
-        assert raises(compiled, bad, torch.tensor(1)), "the assert did not fire"
+        if device == "cpu":  # a failed assertion on a GPU ends the context
+            assert raises(compiled, bad, torch.tensor(1)), "the assert did not fire"
         assert raises(compiled, good, torch.tensor(9)), "the check did not fire"
 
 

@@ -25,7 +25,8 @@ def _module(program, drop):
 
 def _in_eager(program, device, habits, masks=None, exact=False):
     """Eager would draw other random numbers, so its dropout takes the compiled run's masks."""
-    caller = Caller(habits, device, exact)
+    # Its own CUDA kernels for norms misread statistics that come back with other strides.
+    caller = Caller(habits - {"transposed saved tensors"}, device, exact)
 
     def drop(x, name):
         return x * (masks[caller.step][name] if masks else 1) / (1 - _CHANCE)

@@ -18,7 +18,15 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_higher_order, is_input
-from torch_fuser._fx.graph.nodes import SYMBOLIC, aten, hint, is_dense, is_tensor, value
+from torch_fuser._fx.graph.nodes import (
+    SYMBOLIC,
+    aten,
+    hint,
+    is_dense,
+    is_expanded,
+    is_tensor,
+    value,
+)
 from torch_fuser._fx.graph.rewrite import Rewriter
 
 
@@ -45,11 +53,10 @@ def _results(call: Node, key: Any) -> list[Node]:
 
 def _can_write(call: Node, operand: Node, key: Any, position: dict[Node, int]) -> bool:
     """Whether the call may leave its result `key` in the operand's own memory."""
-    shared, tensor = set(aliases(operand)), value(operand)
+    shared = set(aliases(operand))
     given = [node for node in tree_leaves(call.kwargs) if isinstance(node, Node) and node in shared]
-    is_expanded = any(hint(n) > 1 and not hint(s) for n, s in zip(tensor.shape, tensor.stride()))
     later = [user for user in accesses(operand) if position.get(user, 0) > position[call]]
-    if len(given) > 1 or is_expanded:
+    if len(given) > 1 or is_expanded(value(operand)):
         return False
     if not is_input(operand):
         return not later

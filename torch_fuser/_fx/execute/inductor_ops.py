@@ -1,22 +1,49 @@
 """Has Inductor compile `flex_attention`, which PyTorch by itself runs by storing all the scores."""
 
 import functools
+import math
 import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._guards import TracingContext, tracing
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_fuser._fx.graph.buffers import is_higher_order
 from torch_fuser._fx.graph.nodes import tensors_of, value
+from torch_fuser._fx.graph.rewrite import Rewriter, upcast
+
+FLEX_BACKWARD = torch.ops.higher_order.flex_attention_backward
 
 
 def is_inductors(node: Node) -> bool:
     return is_higher_order(node, "flex_attention", "flex_attention_backward")
+
+
+def _row_terms(out: Tensor, grad: Tensor, of_logsumexp: Tensor | None) -> tuple[Tensor, Tensor]:
+    terms = (upcast(out) * upcast(grad)).sum(-1) * -math.log(2)  # its logarithms are to base 2
+    return out.new_zeros(()).expand(
+        out.shape
+    ), terms if of_logsumexp is None else terms + of_logsumexp
+
+
+def release_flex_results(rewriter: Rewriter) -> None:
+    """Lets go of attention's result before backward allocates its three gradients.
+
+    Backward reads the result only for `sum(result * gradient)` of each row, which enters exactly as
+    the gradient of the row's logsumexp does, negated. So we pass it as that, with zeros for the
+    result, and the sum joins the kernel that computes the gradient.
+    """
+    for node in rewriter.graph.find_nodes(op="call_function", target=FLEX_BACKWARD):
+        settings = next(item for item in node.args if isinstance(item, dict))
+        if settings.get("BACKEND") != "FLASH":  # which takes no such gradient
+            zeros, terms = rewriter.call(node, _row_terms, node.args[3], *node.args[5:7])
+            node.update_arg(3, zeros)
+            node.update_arg(6, terms)
 
 
 def _used_results(node: Node) -> list[tuple[int, ...]]:

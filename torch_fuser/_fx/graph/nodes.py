@@ -81,6 +81,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and has_order(tensor, axis_order(tensor))
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    axes = zip(tensor.shape, tensor.stride()) if tensor.layout == torch.strided else ()
+    return any(hint(size) > 1 and hint(step) == 0 for size, step in axes)
+
+
 def is_view(node: Node) -> bool:
     """Whether the result shares memory with the first operand."""
     if not node.args or not isinstance(node.args[0], Node):

@@ -52,6 +52,12 @@ def _fits(mask: Any, query: Any, key: Any) -> bool:
     )
 
 
+def _is_alone_in_training(named: dict[str, Any]) -> bool:
+    """PyTorch's fused kernels keep nothing for backward if only the mask needs a gradient."""
+    *operands, mask = (example_of(named[name]).requires_grad for name in _PARAMETERS[:4])
+    return bool(mask and not any(operands))
+
+
 def _calls(module: GraphModule) -> dict[Node, dict[str, Any]]:
     calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
     return {node: {**dict(zip(_PARAMETERS, node.args)), **node.kwargs} for node in calls}
@@ -78,7 +84,7 @@ def simplify_masks(module: GraphModule) -> bool:
             named["attn_mask"] = None
         elif kind == "causal" and example.shape[-2:] == (query.shape[-2], key.shape[-2]):
             named.update(attn_mask=None, is_causal=True)
-        elif hint(example.stride(-1)) != 1:
+        elif hint(example.stride(-1)) != 1 and not _is_alone_in_training(named):
             with graph.inserting_before(node):
                 named["attn_mask"] = graph.call_function(_with_dense_rows, (mask,))
         node.args, node.kwargs = (), named

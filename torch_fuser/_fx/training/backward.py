@@ -21,7 +21,7 @@ from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
 from torch_fuser._fx.graph.rewrite import inverse
 from torch_fuser._fx.training.inner_results import warn_if_hooked, watch_results
-from torch_fuser._fx.training.saved import SavedLayouts
+from torch_fuser._fx.training.saved import InputLayouts
 
 
 def _tangents(graph: Graph) -> dict[int, Node]:
@@ -113,7 +113,7 @@ class Backward:
         given = module.graph.find_nodes(op="call_function", target=_or_zeros)
         positions, layouts = (
             list(_tangents(module.graph)) if given else [],
-            SavedLayouts(module.graph),
+            InputLayouts(module.graph),
         )
         if not given:
             self._variant(module, ())

@@ -81,21 +81,24 @@ def protect_saved(forward: Graph, backward: Graph, returned: int) -> None:
     forward.output_node().args = (tuple(results),)
 
 
-class SavedLayouts:
-    """A saved-tensor hook may return the same values with other strides, as an offloader does."""
+class InputLayouts:
+    """Gives backward's inputs the strides that they were traced with.
+
+    A gradient can come with any, and so can what a saved-tensor hook returns, as an offloader does.
+    """
 
     def __init__(self, backward: Graph) -> None:
         self._strides: list[tuple[int, tuple[int, ...]]] = []
         self._orders: list[tuple[int, list[int]]] = []  # where sizes are symbolic
         for index, node in enumerate(backward.find_nodes(op="placeholder")):
-            if not is_tensor(node) or partitioners._is_tangent(node) or is_written(node):
+            if not is_tensor(node) or value(node).layout != torch.strided or is_written(node):
                 continue
-            tensor = value(node)
-            if tensor.layout != torch.strided or not self._is_relied_on(node):
+            tensor, is_tangent = value(node), partitioners._is_tangent(node)
+            if not (is_tangent or self._is_relied_on(node)):
                 continue
             if not tensor._has_symbolic_sizes_strides:
                 self._strides.append((index, tensor.stride()))
-            elif is_dense(tensor):
+            elif is_dense(tensor) and not is_tangent:  # AOTAutograd sees to that
                 self._orders.append((index, axis_order(tensor)))
 
     @staticmethod
@@ -106,7 +109,7 @@ class SavedLayouts:
 
     def restore(self, inputs: list[Any]) -> None:
         for index, strides in self._strides:
-            if inputs[index].stride() != strides:
+            if inputs[index] is not None and inputs[index].stride() != strides:
                 inputs[index] = _with_strides(inputs[index], strides)
         for index, order in self._orders:
             if not (x := inputs[index]).permute(order).is_contiguous():
@@ -118,6 +121,8 @@ def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     if all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), strides)):
         return x
     result = x.new_empty_strided(x.shape, strides)
+    if 0 not in strides:
+        return result.copy_(x)
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in strides)
     result[once].copy_(x[once])
     return result
