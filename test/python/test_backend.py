@@ -218,7 +218,7 @@ class MatmulOperands(TorchDispatchMode):
 class TestMemoryReuse:
     @staticmethod
     def step(device, holder):
-        """Whether the gradient of the logits took their place, as seen by the matmul that reads it."""
+        """Whether the gradient of the logits took their place, as its matmul sees."""
         target = torch.arange(8, device=device)
 
         def function(x, weight):

@@ -29,7 +29,8 @@ def shared_storage(results, inputs):
 def test_matches_eager(case, device):
     function, calls = case.build(device)
     fused = torch.compile(function, backend="fuser")
-    with assert_fused(), expect_declined(DECLINED.get(case.name, 0)):
+    unfused = UNFUSED.get(case.name, ())
+    with assert_fused(unfused=unfused), expect_declined(DECLINED.get(case.name, 0)):
         for inputs, eager_inputs in zip(calls, case.build(device)[1], strict=True):
             results, expected = tree_leaves(fused(*inputs)), tree_leaves(function(*eager_inputs))
             assert_same_layout(results, expected)
