@@ -120,7 +120,7 @@ INSTANTIATE_TEST_SUITE_P(Shapes, GroupReduce, testing::ValuesIn(kShapes), [](con
              s.cluster);
 });
 
-TEST(AllReduceOffline, CompilesWithoutSpills) {
+TEST(GroupReduceOffline, CompilesWithoutSpills) {
   for (const Shape& shape : {Shape{128, 2, true, false, 8, 1}, Shape{8, 32, false, true, 1, 4}}) {
     const auto kernel = compileOne(sourceFor(shape), offlineTarget("sm_90"));
     EXPECT_GT(kernel->registers(), 0);

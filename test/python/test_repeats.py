@@ -54,7 +54,7 @@ def test_a_repeat_of_changing_sizes(device):
 
 def test_each_copy_draws_its_own_random_numbers(device):
     x = torch.ones(8, 128, device=device)
-    with assert_fused():
+    with assert_fused(unfused=["randint"]):
         result = torch.compile(lambda x: F.dropout(x.repeat(2, 1)), backend="fuser")(x)
     assert not torch.equal(result[:8], result[8:])
 

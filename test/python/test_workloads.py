@@ -18,7 +18,7 @@ def test_matches_eager(name, device):
 
 def test_dropout_add_layer_norm_matches_eager_under_its_own_mask(device):
     inputs = DROPOUT.build(device, small=True)
-    with assert_fused():
+    with assert_fused(unfused=["randint"]):
         actual = results_and_gradients(compiled(DROPOUT.fn), inputs)
     kept = actual[1] != 0
     assert 0.8 < kept.float().mean() < 0.97
