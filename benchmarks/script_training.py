@@ -1,4 +1,4 @@
-"""Times forward and backward of three formulas in eager, and through TorchScript with the fuser.
+"""Times forward and backward of some formulas in eager, and through TorchScript with the fuser.
 
 python -m benchmarks.script_training
 """
@@ -30,7 +30,13 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * h.to(x.dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def swiglu_of_two(gate: Tensor, up: Tensor) -> Tensor:
+    """Eager makes 14 passes over a tensor, and no kernels can make fewer than 8."""
     return F.silu(gate) * up
 
 
@@ -38,11 +44,12 @@ def gated_softmax(x: Tensor, bias: Tensor) -> Tensor:
     return torch.softmax(torch.tanh(x + bias) * 3, -1) * x
 
 
-# Each with the rank of its second input.
-FORMULAS: dict[str, tuple[Callable[..., Tensor], int]] = {
-    "rms_norm": (rms_norm, 1),
-    "swiglu": (swiglu, 2),
-    "gated_softmax": (gated_softmax, 1),
+# Each with the ranks of its inputs.
+FORMULAS: dict[str, tuple[Callable[..., Tensor], list[int]]] = {
+    "rms_norm": (rms_norm, [2, 1]),
+    "swiglu": (swiglu, [2]),
+    "swiglu_of_two": (swiglu_of_two, [2, 2]),
+    "gated_softmax": (gated_softmax, [2, 1]),
 }
 DTYPES = ("float32", "bfloat16")
 WAYS = ("eager", "scripted", "traced")
@@ -61,10 +68,10 @@ def _convert(way: str, formula: Callable[..., Tensor], inputs: Sequence[Tensor])
 
 def _measure(name: str, dtype: str, way: str, shape: tuple[int, int]) -> dict[str, Any]:
     device = common.find_device()
-    formula, rank = FORMULAS[name]
+    formula, ranks = FORMULAS[name]
     make = functools.partial(torch.randn, device=device, dtype=getattr(torch, dtype))
-    inputs = [make(shape, requires_grad=True), make(shape[-rank:], requires_grad=True)]
-    gradient = make(shape)
+    inputs = [make(shape[-rank:], requires_grad=True) for rank in ranks]
+    gradient = torch.randn_like(formula(*inputs))
     function = _convert(way, formula, inputs)
 
     def step() -> None:

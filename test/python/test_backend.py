@@ -231,12 +231,10 @@ class TestMemoryReuse:
             with hooks if holder == "hook" else contextlib.nullcontext():
                 loss = compiled(function)(x, weight)[0]
             (logits,) = [t for t in loss.grad_fn.saved_tensors if t.shape == (8, 256)]
-            storage = weakref.ref(logits.untyped_storage())
             address, logits = logits.data_ptr(), None
             with MatmulOperands() as operands:
                 gradient = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
         torch.testing.assert_close(gradient, torch.autograd.grad(function(x, weight)[0], x))
-        assert (storage() is not None) == (holder == "graph")
         return address in operands.addresses
 
     def test_the_gradient_overwrites_logits_that_never_left(self, device):

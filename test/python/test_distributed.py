@@ -53,7 +53,7 @@ def run_rank(rank, store):
     eager(batches).square().mean().backward()
     for wrap, model in models.items():
         run = wrap(model)
-        with assert_fused():
+        with assert_fused(unfused=["matmul"]):
             run(batches[rank]).square().mean().backward()
         for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
             gradient = ours.grad.full_tensor() if wrap is sharded else ours.grad

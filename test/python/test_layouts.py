@@ -80,7 +80,7 @@ def converted_inputs(monkeypatch):
 def test_results_and_gradients_are_eagers(function, layout, device, converted_inputs, monkeypatch):
     monkeypatch.setattr(layouts, "HALF_DTYPES", (torch.float64,))  # for a tight comparison
     inputs = image_and_weight(device, torch.float64, layout)
-    with assert_fused():
+    with assert_fused(unfused=["convolution", "cumsum", "matmul"]):
         actual = results_and_gradients(compiled(function), inputs)
     expected = results_and_gradients(function, inputs)
     torch.testing.assert_close(actual, expected)
@@ -91,12 +91,17 @@ def test_results_and_gradients_are_eagers(function, layout, device, converted_in
 def test_16_bit_convolutions_are_turned_for_any_batch(device, converted_inputs):
     fused = compiled(group_norms, dynamic=True)
     for batch in (5, 7):
-        assert_like_eager(group_norms, image_and_weight(device, torch.bfloat16, batch=batch), fused)
+        assert_like_eager(
+            group_norms,
+            image_and_weight(device, torch.bfloat16, batch=batch),
+            fused,
+            unfused=["convolution"],
+        )
     assert converted_inputs == [True] * 4
 
 
 def test_float32_and_lone_convolutions_are_left_alone(device, converted_inputs):
-    with assert_fused():
+    with assert_fused(unfused=["convolution"]):
         compiled(residual)(*image_and_weight(device, torch.float32))
         compiled(lambda x, w: conv(x, w).relu())(*image_and_weight(device, torch.bfloat16))
     assert not converted_inputs

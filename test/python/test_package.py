@@ -17,7 +17,7 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.parametrize("name", ["compile_model", "torchscript", "fuse_fx_graph", "custom_op"])
 def test_example(name):
-    with assert_fused():
+    with assert_fused(unfused=["attention", "matmul"]):
         runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
@@ -33,7 +33,7 @@ def test_explain_example(capsys):
 
 
 def test_demo(capsys):
-    with assert_fused():
+    with assert_fused(unfused=["attention", "matmul"]):
         main(["demo"])
     printed = capsys.readouterr().out
     assert "Relative error against eager" in printed

@@ -5,6 +5,7 @@ import functools
 
 import torch
 import torch._functorch.config
+from torch._prims_common import clone_preserve_strides
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -21,9 +22,20 @@ def _layout(tensor):
     return [step for step, size in zip(tensor.stride(), tensor.shape) if size > 1]
 
 
+def _contiguous_copy(tensor):
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _transposed_copy(tensor):
     axes = list(reversed(range(tensor.dim())))
-    return tensor.permute(axes).contiguous().permute(axes)
+    return _contiguous_copy(tensor.permute(axes)).permute(axes)
+
+
+SAVED_TENSOR_HOOKS = {
+    "contiguous saved tensors": _contiguous_copy,
+    "transposed saved tensors": _transposed_copy,
+    "copied saved tensors": clone_preserve_strides,
+}
 
 
 class Caller:
@@ -70,14 +82,9 @@ class Caller:
             "inference_mode": torch.inference_mode,
             "forward mode": forward_ad.dual_level,
         }
-        for habit, pack in (
-            ("contiguous", torch.Tensor.contiguous),
-            ("transposed", _transposed_copy),
-        ):
+        for habit, pack in SAVED_TENSOR_HOOKS.items():
             hooks = torch.autograd.graph.saved_tensors_hooks
-            modes[f"{habit} saved tensors"] = functools.partial(
-                hooks, lambda t, pack=pack: pack(t.detach()).clone(), lambda t: t
-            )
+            modes[habit] = functools.partial(hooks, lambda t, f=pack: f(t.detach()), lambda t: t)
         stack = contextlib.ExitStack()
         for habit, mode in modes.items():
             if habit in self.habits:
@@ -137,8 +144,6 @@ class Caller:
         return self._random(*batch, *root.shape, dtype=root.dtype)
 
     def _backward(self, roots, leaves, compile):
-        if "hooks" in self.habits:
-            roots[0].register_hook(lambda grad: None if grad is None else grad * 2)
         if "batched gradients" in self.habits:
             cotangents = [self._cotangent(root, 2) for root in roots]
             settings = {"is_grads_batched": True, "allow_unused": True}
@@ -160,8 +165,10 @@ class Caller:
         if not roots or not self.habits.isdisjoint({"no_grad", "inference_mode"}):
             return
         leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-        edits = self._edit(results, inputs)
         roots = roots[-1:] if "unused results" in self.habits else roots
+        if "hooks" in self.habits:
+            roots[0].register_hook(lambda grad: None if grad is None else grad * 2)
+        edits = self._edit(results, inputs)
         try:
             gradients = self._backward(roots, list(leaves.values()), compile)
         except RuntimeError as error:

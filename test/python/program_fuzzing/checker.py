@@ -6,7 +6,7 @@ import warnings
 import torch
 import torch.nn.functional as F
 
-from program_fuzzing.caller import Caller, RefusedError
+from program_fuzzing.caller import SAVED_TENSOR_HOOKS, Caller, RefusedError
 from program_fuzzing.layers import NAMES
 
 _EDITS = frozenset({"edit results", "edit inputs", "edit state through data"})
@@ -25,8 +25,9 @@ def _module(program, drop):
 
 def _in_eager(program, device, habits, masks=None, exact=False):
     """Eager would draw other random numbers, so its dropout takes the compiled run's masks."""
-    # Its own CUDA kernels for norms misread statistics that come back with other strides.
-    caller = Caller(habits - {"transposed saved tensors"}, device, exact)
+    if not habits.isdisjoint(SAVED_TENSOR_HOOKS):  # some of its kernels misread other strides
+        habits = habits - SAVED_TENSOR_HOOKS.keys() | {"copied saved tensors"}
+    caller = Caller(habits, device, exact)
 
     def drop(x, name):
         return x * (masks[caller.step][name] if masks else 1) / (1 - _CHANCE)
@@ -50,6 +51,8 @@ def _difference(got, expected, exact, epsilon):
 def _valid_habits(program, device):
     """Eager's gradient is the same with a harmless edit as without. Any other edit is left out."""
     try:
+        if not program.habits.isdisjoint(SAVED_TENSOR_HOOKS):  # a trace has none
+            _in_eager(program, device, program.habits - _EDITS - SAVED_TENSOR_HOOKS.keys())
         plain = _in_eager(program, device, program.habits - _EDITS)
         if "edit state through data" in program.habits:  # which autograd cannot notice
             edited = _in_eager(program, device, program.habits - {"edit results", "edit inputs"})

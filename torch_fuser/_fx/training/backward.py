@@ -20,7 +20,7 @@ from torch_fuser._fx.execute.runner import BoxedFunction, boxed
 from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
 from torch_fuser._fx.graph.rewrite import inverse
-from torch_fuser._fx.training.inner_results import warn_if_hooked, watch_results
+from torch_fuser._fx.training.inner_results import producer_of, warn_if_hooked, watch_results
 from torch_fuser._fx.training.saved import InputLayouts
 
 
@@ -136,9 +136,9 @@ def configuring_backward(
         first_node = torch.autograd._get_sequence_nr()
         results = forward(*inputs)
         tensors = [result for result in results if isinstance(result, torch.Tensor)]
-        for node in (tensor.grad_fn for tensor in tensors):
+        for node in map(producer_of, tensors):
             if isinstance(node, BackwardCFunction) and node._sequence_nr() >= first_node:
-                node._forward_cls.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
+                node._forward_cls.metadata.bw_donated_idxs = []
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
                 watch_results(node, [results[index] for index in inner])

@@ -37,13 +37,18 @@ def find_inner_results(joint: Graph, returned: int) -> list[int]:
     return [index for index, node in results.items() if node in feeding]
 
 
+def producer_of(result: torch.Tensor) -> Any:
+    """AOTAutograd takes results that share memory as views of one of the node's."""
+    return (result if result._base is None else result._base).grad_fn
+
+
 def watch_results(node: Any, results: Sequence[Any]) -> None:
     """`node` is the autograd node of a call. A hook outlives its tensor, so we hold the hooks."""
     node.watched = []
     for result in results:
-        if result.grad_fn is node:
+        if producer_of(result) is node and result.grad_fn is not None:
             result._backward_hooks = OrderedDict()
-            node._register_hook_dict(result)
+            result.grad_fn._register_hook_dict(result)
             node.watched.append((weakref.ref(result), result._backward_hooks))
 
 
