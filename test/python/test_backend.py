@@ -15,7 +15,6 @@ from compiling import (
     unfused_ops,
 )
 from helpers import assert_fused, assert_same_layout
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from workloads import rms_norm
 
@@ -205,37 +204,37 @@ def test_saved_activations_are_freed_during_backward(device):
     assert alive_at_the_end == [False, False]
 
 
-class MatmulOperands(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.addresses = []
+class StraightThrough(torch.autograd.Function):
+    """An op of PyTorch's that hands its gradient on, so that we can see where that lies."""
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.addresses += [args[0].data_ptr()] if op is torch.ops.aten.mm.default else []
-        return op(*args, **(kwargs or {}))
+    @staticmethod
+    def forward(ctx, x):
+        return x @ (x.new_ones(256, 256).tril() / 16)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
 
 
 class TestMemoryReuse:
     @staticmethod
     def step(device, holder):
-        """Whether the gradient of the logits took their place, as its matmul sees."""
+        """Whether the gradient of the logits took their place."""
         target = torch.arange(8, device=device)
 
-        def function(x, weight):
-            logits = x @ weight
+        def function(x):
+            logits = StraightThrough.apply(x)
             return F.cross_entropy(logits, target), logits.detach() if holder == "caller" else None
 
-        x, weight = random(8, 4, device=device), random(4, 256, device=device, grad=False)
+        x = random(8, 256, device=device)
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
         with assert_fused(unfused=["matmul"]):
             with hooks if holder == "hook" else contextlib.nullcontext():
-                loss = compiled(function)(x, weight)[0]
-            (logits,) = [t for t in loss.grad_fn.saved_tensors if t.shape == (8, 256)]
-            address, logits = logits.data_ptr(), None
-            with MatmulOperands() as operands:
-                gradient = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
-        torch.testing.assert_close(gradient, torch.autograd.grad(function(x, weight)[0], x))
-        return address in operands.addresses
+                loss = compiled(function)(x)[0]
+            (address,) = [t.data_ptr() for t in loss.grad_fn.saved_tensors if t.shape == x.shape]
+            (gradient,) = torch.autograd.grad(loss, x, retain_graph=holder == "graph")
+        torch.testing.assert_close(gradient, torch.autograd.grad(function(x)[0], x)[0])
+        return gradient.data_ptr() == address
 
     def test_the_gradient_overwrites_logits_that_never_left(self, device):
         assert self.step(device, holder=None)

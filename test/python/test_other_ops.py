@@ -205,7 +205,7 @@ def test_flex_attention_stores_no_scores(length, device):
     inputs.append((torch.rand(2, device=device) / 8).requires_grad_(trains))
     attend = windowed_attention(length, device)
     fused = compiled(attend)
-    with assert_fused(unfused=["flex_attention", "flex_attention_backward"]):
+    with assert_fused(unfused=["flex_attention", "flex_attention_backward", "zeros"]):
         actual = results_and_gradients(fused, inputs)
     with torch.profiler.profile(record_shapes=True) as profile:
         results_and_gradients(fused, inputs)

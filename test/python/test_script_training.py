@@ -43,12 +43,12 @@ def aten_ops():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", list(FORMULAS))
 def test_a_formula_is_one_kernel_each_way(name, dtype, how, device):
-    formula, rank = FORMULAS[name]
-    inputs = [random(*shape, device=device, dtype=dtype) for shape in ((6, 64), (6, 64)[-rank:])]
+    formula, ranks = FORMULAS[name]
+    inputs = [random(*(6, 64)[-rank:], device=device, dtype=dtype) for rank in ranks]
     fused = optimized(how, formula, inputs)
     assert_like_eager(formula, inputs, fused, exact_rms_norm if formula is rms_norm else None)
 
-    gradient = torch.randn_like(inputs[0])
+    gradient = torch.randn_like(formula(*inputs))
     with aten_ops() as unfused, expect_declined(0):
         with assert_fused(launches=1):
             y = fused(*inputs)

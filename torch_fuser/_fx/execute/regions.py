@@ -10,16 +10,16 @@ from torch.fx import Graph, Node
 
 from torch_fuser._fx.decompose.random import UNIFORM
 from torch_fuser._fx.graph.buffers import has_effects, is_written
-from torch_fuser._fx.graph.fusibility import DTYPES, in_table, refusal
+from torch_fuser._fx.graph.fusibility import DTYPES, in_table, is_reduction, refusal
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
     aten,
     axis_order,
     is_random,
-    is_reduction,
     is_tensor,
     is_view,
     readers,
+    shrinks,
     tensors_of,
     value,
 )
@@ -104,7 +104,7 @@ def _cheap_nodes(graph: Graph) -> set[Node]:
     depths: dict[Node, int] = {}
     from_nothing: set[Node] = set()
     for node in graph.nodes:
-        if not (in_table(node.target) and is_tensor(node)) or is_reduction(node):
+        if not (in_table(node.target) and is_tensor(node)) or is_reduction(node) or shrinks(node):
             continue
         sources = [source for source in node.all_input_nodes if is_tensor(source)]
         depth = max((depths.get(source, 0) for source in sources), default=0) + (not is_view(node))

@@ -137,11 +137,15 @@ def _python_call(
     target: Any, node: Node, sources: list[Node], constants: dict[Node, Any]
 ) -> Callable[..., Any]:
     template, is_several = (node.args, node.kwargs), has_several_results(node)
+    is_direct = node.args == tuple(sources) and not node.kwargs
 
     @torch.compiler.disable  # backward may run inside a function that Dynamo is watching
     def call(*values: Any) -> Any:
-        args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
-        result = target(*args, **kwargs)
+        if is_direct:
+            result = target(*values)
+        else:
+            args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
+            result = target(*args, **kwargs)
         return result if is_several else (result,)
 
     return call

@@ -13,27 +13,30 @@ from torch_fuser._fx.graph.nodes import hint, is_dense, is_view, tensors_of
 from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
-DTYPES = frozenset(
-    [
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    ]
-)
+DTYPES = frozenset(getattr(torch, name) for name in native.supported_dtypes())
 
 
 @functools.cache
-def _table() -> frozenset[str]:
-    return frozenset(native.supported_ops())
+def _table() -> dict[str, dict[str, Any]]:
+    """Each op's traits, by its name."""
+    return dict(native.op_traits())
 
 
 def in_table(target: Any) -> bool:
     return isinstance(target, OpOverload) and str(target) in _table()
 
 
+def is_reduction(node: Node) -> bool:
+    """Whether an element of the result depends on a whole axis, as a sum's or a softmax's does."""
+    return in_table(node.target) and bool(_table()[str(node.target)]["reduces"])
+
+
 def refusal(node: Node, options: Options) -> str:
     """Why no kernel may compute this node whatever its op is, or "" if one may."""
     if options.exclude and short_name(node.target) in options.exclude:
         return "the option 'exclude' names it"
+    if node.meta.get("inductors"):
+        return "Inductor compiles it"
     results = tensors_of(node)
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     for tensor in results + operands:

@@ -116,10 +116,6 @@ def is_size_query(node: Node) -> bool:
     return node.target in _SIZE_QUERIES
 
 
-def is_reduction(node: Node) -> bool:
-    return shrinks(node) or "softmax" in str(node.target)
-
-
 def shrinks(node: Node) -> bool:
     """Whether the op, which is no view, reads more elements than it yields."""
     if is_view(node):

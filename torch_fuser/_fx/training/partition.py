@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_fuser._fx.graph.buffers import has_effects, is_higher_order
-from torch_fuser._fx.graph.fusibility import is_fusible
+from torch_fuser._fx.graph.fusibility import is_fusible, is_reduction
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
     SYMBOLIC,
@@ -24,7 +24,6 @@ from torch_fuser._fx.graph.nodes import (
     base_of,
     byte_size,
     is_random,
-    is_reduction,
     is_tensor,
     is_view,
     numel,
@@ -150,7 +149,7 @@ class _Chooser:
         for current in inner:
             if len(inner) > _FEW_OPS or current not in self.fusible:
                 return []
-            if not is_tensor(current) or is_reduction(current):
+            if not is_tensor(current) or is_reduction(current) or shrinks(current):
                 return []
             for source in current.all_input_nodes:
                 if source in saved or source.op == "placeholder":
