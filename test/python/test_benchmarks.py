@@ -51,6 +51,12 @@ def test_overhead(tmp_path):
     assert {way["launches"] for ways in results.values() for way in ways.values()} == {1}
 
 
+@pytest.mark.slow
+def test_jobs(tmp_path):
+    table, results = benchmark("jobs", "dit", "--small", "--backends=eager,fuser", folder=tmp_path)
+    assert "distance" in table and 0 <= results["dit"]["fuser"]["distance"] < 0.05
+
+
 def test_script_training(tmp_path):
     table, results = benchmark("script_training", "swiglu", folder=tmp_path)
     assert "speedup" in table and len(results) == 2

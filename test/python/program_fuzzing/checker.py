@@ -30,6 +30,7 @@ def _in_eager(program, device, habits, masks=None, exact=False):
     caller = Caller(habits, device, exact)
 
     def drop(x, name):
+        torch.rand(())  # which is refused wherever dropout is
         return x * (masks[caller.step][name] if masks else 1) / (1 - _CHANCE)
 
     return caller.run(_module(program, drop))
