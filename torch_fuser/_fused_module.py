@@ -48,7 +48,7 @@ class FusedModule(GraphModule):
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 return run(self, *args, **kwargs)
 
-        type(self).forward = forward  # type: ignore[method-assign]
+        type(self).forward = forward
         return code
 
     def _add(self, mode: Mode, other: GraphModule) -> None:

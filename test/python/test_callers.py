@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled, random, results_and_gradients
+from declining import allow_declined
 from helpers import assert_fused
 from program_cases.common import default_dtype
 from torch import nn
@@ -106,6 +107,15 @@ class TestOverlappingInputs:
         with pytest.warns(UserWarning, match="a written input overlaps"), assert_fused(launches=0):
             self.agrees(fused, lambda x: (x[:2], torch.from_dlpack(x)[1:3]), device)
         assert torch_fuser.stats().declined == before + 1
+
+    @pytest.mark.filterwarnings("ignore:torch_fuser")
+    def test_the_same_overlap_elsewhere_in_the_buffer(self, device):
+        fused = compiled(self.function)
+        with allow_declined():
+            for row in (0, 1, 0):
+                self.agrees(
+                    fused, lambda x, row=row: (x[row : row + 2], x[row + 1 : row + 3]), device
+                )
 
     def test_neighbours_in_one_buffer_stay_fused(self, device):
         fused = compiled(self.function)

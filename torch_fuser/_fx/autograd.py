@@ -19,6 +19,7 @@ from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.execute.versions import share_version_counters
+from torch_fuser._fx.graph.contract import ContractError
 from torch_fuser._fx.graph.nodes import is_expanded, tensors_of
 from torch_fuser._fx.patches.inlining import inlining_ops
 from torch_fuser._fx.patches.upsampling import upsampling_whole
@@ -54,7 +55,7 @@ def _our_work(options: Options) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if native.strict_enabled() or options.offline or options.check:
+        if native.strict_enabled() or options.offline or isinstance(error, ContractError):
             raise
         native.count_fallback()
         warnings.warn(
@@ -159,14 +160,14 @@ class Compilation:
         is_same = len(written) == len(self.written) and not self._has_subclasses
         self.written = written if is_same else [any(written)] * len(self.written)
 
-    def _compile_forward(self, traced: GraphModule, _: Any) -> BoxedFunction:
+    def _compile_forward(self, gm: GraphModule, example_inputs: Any) -> BoxedFunction:
         options, is_inference = self._options, self._returned is None
         self._adjust_metadata()
         with _our_work(options):
-            history = rewrite(traced, options) if is_inference else History(traced, options)
-            fused = fuse_graph(traced, options, history)
-            run = self._finish(fused, traced, "inference" if is_inference else "forward")
-            run = share_version_counters(run, traced.graph, self._returned)
+            history = rewrite(gm, options) if is_inference else History(gm, options)
+            fused = fuse_graph(gm, options, history)
+            run = self._finish(fused, gm, "inference" if is_inference else "forward")
+            run = share_version_counters(run, gm.graph, self._returned)
         run = run if is_inference else self._backward.watching_for_hooks(run)
         return _checking(run, [*self._checks, history.check]) if history.is_kept else run
 

@@ -60,7 +60,7 @@ def compile_dynamo_graph(
         return Compilation(values, options, finish).run(flat) or (lambda given: flat(*given))
 
     if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
-        return flatten_graph_inputs(module, inputs, compile_flat)  # type: ignore[no-any-return]
+        return flatten_graph_inputs(module, inputs, compile_flat)
     history = History(module, options)
     has_changed = simplify_masks(module)
     compilation = Compilation(inputs, options, finish)

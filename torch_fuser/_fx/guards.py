@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from torch_fuser._fx.optimize.constants import example_of
 from torch_fuser._library import native
@@ -27,13 +28,12 @@ def integers_fit(graph: Graph) -> bool:
         symbol: _GREATEST_SIZE
         for example in map(example_of, graph.find_nodes(op="placeholder"))
         if isinstance(example, Tensor) and not example.is_nested
-        for size in example.shape
-        if isinstance(size, torch.SymInt)
-        for symbol in size.node.expr.free_symbols
+        for symbol in free_symbols(example.shape)
     }
     for node in graph.nodes:
         number = example_of(node)
-        if node.target in _GROWING and isinstance(number, torch.SymInt) and number.node.has_hint():
+        may_be_large = node.target in _GROWING or node.op == "placeholder"
+        if may_be_large and isinstance(number, torch.SymInt) and number.node.has_hint():
             bound = number.node.expr.xreplace(sizes)
             is_safe = not getattr(bound, "free_symbols", None) and abs(bound) < 2**63
             if not is_safe and not -(2**63) <= number < 2**63:
@@ -51,14 +51,22 @@ def guard_calls(
         for first, second, distance in native.find_overlaps(tuple(examples), written)
         if torch._C._is_alias_of(examples[first], examples[second])  # type: ignore[attr-defined]
     ]
-    traced_overlaps = true_overlaps(examples, traced)
+    # It takes those again from their storage, at the offsets that they had.
+    offsets = {index: examples[index].storage_offset() for *pair, _ in traced for index in pair}
     writes = any(written)
 
+    def overlaps_as_traced(inputs: tuple[Any, ...]) -> bool:
+        found = native.find_overlaps(inputs, written)
+        if not traced:
+            return not (found and true_overlaps(inputs, found))
+        return found == traced and all(
+            inputs[i].storage_offset() == at for i, at in offsets.items()
+        )
+
     def call(*inputs: Any) -> Any:
-        found = native.find_overlaps(inputs, written) if writes else traced
         if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
             reason = "an input has a forward-mode tangent"
-        elif found != traced and true_overlaps(inputs, found) != traced_overlaps:
+        elif writes and not overlaps_as_traced(inputs):
             reason = "a written input overlaps the others differently than when it was compiled"
         else:
             return compiled(*inputs)

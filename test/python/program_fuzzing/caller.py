@@ -94,8 +94,8 @@ class Caller:
     def _forward(self, module, inputs):
         masks = {}
 
-        def call(*values):
-            results, drawn = module(*values)
+        def call(x, z):  # as with a model's own state, a checkpoint is not given the other inputs
+            results, drawn = module(*(inputs | {"x": x, "z": z}).values())
             masks.update({} if masks else drawn)
             return tuple(results)
 
@@ -107,7 +107,7 @@ class Caller:
             if "forward mode" in self.habits:
                 direction = self._random(*inputs["x"].shape)
                 inputs = inputs | {"x": forward_ad.make_dual(inputs["x"], direction)}
-            results = call(*inputs.values())
+            results = call(inputs["x"], inputs["z"])
             for index, result in enumerate(results if "forward mode" in self.habits else ()):
                 self._note(f"tangent {index}", forward_ad.unpack_dual(result).tangent)
         self.masks.append(masks)

@@ -34,7 +34,7 @@ def snapshot(owner: GraphModule, graph: Graph) -> Function:
 
 
 def copies_of(inputs: Sequence[Any]) -> list[Any]:
-    return tree_map_only(Tensor, lambda x: clone_preserve_strides(x.detach()), list(inputs))  # type: ignore[no-any-return]
+    return tree_map_only(Tensor, lambda x: clone_preserve_strides(x.detach()), list(inputs))
 
 
 def outcome(function: Function, inputs: Sequence[Any]) -> list[Any]:

@@ -32,7 +32,7 @@ def _obstacle(module: GraphModule, devices: set[torch.device]) -> str:
 
 def _say_skipped(kind: str, reason: str) -> None:
     torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] += 1
-    warnings.warn(f"torch_fuser runs a {kind} graph without a CUDA graph: {reason}", stacklevel=1)
+    warnings.warn(f"torch_fuser runs {kind} without a CUDA graph: {reason}", stacklevel=1)
 
 
 def _run_and_listen(run: BoxedFunction, inputs: list[Any]) -> tuple[Any, bool]:

@@ -57,7 +57,8 @@ def written_operands(node: Node) -> list[Node]:
         is_mutable = node.target._schema.is_mutable
         return written_arguments(node.target, node.args, node.kwargs) if is_mutable else []
     if "written" in node.meta:  # a Triton kernel, whose code PyTorch has read
-        return [node.kwargs["kwargs"][name] for name in node.meta["written"]]  # type: ignore[index,call-overload,misc]
+        operands: Any = node.kwargs["kwargs"]
+        return [operands[name] for name in node.meta["written"]]
     return _tensor_operands(node) if _is_unknown(node) else []
 
 

@@ -109,20 +109,20 @@ class Backward:
             self._variants[key] = torch.compiler.disable(self._compile)(GraphModule(module, graph))
         return self._variants[key]
 
-    def compile(self, module: GraphModule, _: Any) -> BoxedFunction:
-        given = module.graph.find_nodes(op="call_function", target=_or_zeros)
+    def compile(self, gm: GraphModule, example_inputs: Any) -> BoxedFunction:
+        given = gm.graph.find_nodes(op="call_function", target=_or_zeros)
         positions, layouts = (
-            list(_tangents(module.graph)) if given else [],
-            InputLayouts(module.graph),
+            list(_tangents(gm.graph)) if given else [],
+            InputLayouts(gm.graph),
         )
         if not given:
-            self._variant(module, ())
+            self._variant(gm, ())
 
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
             warn_if_hooked()
             layouts.restore(inputs)
-            return self._variant(module, tuple(i for i in positions if inputs[i] is None))(inputs)
+            return self._variant(gm, tuple(i for i in positions if inputs[i] is None))(inputs)
 
         return boxed(run)
 
@@ -138,7 +138,7 @@ def configuring_backward(
         tensors = [result for result in results if isinstance(result, torch.Tensor)]
         for node in map(producer_of, tensors):
             if isinstance(node, BackwardCFunction) and node._sequence_nr() >= first_node:
-                node._forward_cls.metadata.bw_donated_idxs = []
+                node._forward_cls.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
                 watch_results(node, [results[index] for index in inner])
