@@ -123,12 +123,14 @@ std::shared_ptr<PyObject> share(py::object object) {
   return {object.release().ptr(), drop};
 }
 
-// `function` takes the operands and returns a sequence of results.
+// `function` takes a list of the operands, and returns a sequence of results. By emptying the list,
+// it can free an operand before it returns.
 std::function<void(Stack&)> pythonCall(const py::object& function) {
   return [held = share(function)](Stack& stack) {
     const py::gil_scoped_acquire gil;
-    const py::object returned = py::handle(held.get())(*toPython(stack));
+    const py::list operands = toPython(stack);
     stack.clear();
+    const py::object returned = py::handle(held.get())(operands);
     for (const py::handle result : returned) stack.push_back(fromPython(result));
   };
 }

@@ -205,7 +205,7 @@ def test_flex_attention_stores_no_scores(length, device):
     inputs.append((torch.rand(2, device=device) / 8).requires_grad_(trains))
     attend = windowed_attention(length, device)
     fused = compiled(attend)
-    with assert_fused(unfused=["flex_attention", "flex_attention_backward", "zeros"]):
+    with assert_fused(unfused=["flex_attention", "flex_attention_backward"]):
         actual = results_and_gradients(fused, inputs)
     with torch.profiler.profile(record_shapes=True) as profile:
         results_and_gradients(fused, inputs)
@@ -246,3 +246,21 @@ class TestCudaGraphs:
     def test_a_kernel_that_is_tuned_at_first_is_captured_later(self):
         tuned_scale_rows.cache.clear()
         assert self.replays(lambda x: ScaleRows.apply(x.sin(), True) + 1, torch.rand(8, 64).cuda())
+
+
+@pytest.mark.gpu
+def test_flex_attention_needs_no_more_memory_than_under_inductor():
+    def loss(q, k, v):
+        return flex_attention(q, k, v).float().square().sum()
+
+    inputs = [random(2, 4, 2048, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+    gradients, peaks = [], []
+    for backend in ("inductor", "fuser"):
+        run = torch.compile(loss, backend=backend)
+        gradients.append(torch.autograd.grad(run(*inputs), inputs))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(run(*inputs), inputs)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)
+    assert peaks[1] <= 1.1 * peaks[0]

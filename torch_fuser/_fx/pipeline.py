@@ -23,7 +23,7 @@ from torch_fuser._fx.execute.custom_ops import (
     give_contiguous_operands,
     write_in_place,
 )
-from torch_fuser._fx.execute.inductor_ops import FLEX_BACKWARD, release_flex_results
+from torch_fuser._fx.execute.inductor_ops import leave_flex_gradients
 from torch_fuser._fx.execute.mutation import restore_writes
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.graph.buffers import written_operands
@@ -73,7 +73,6 @@ REWRITES = [
     Pass(remove_dead_code),
     Pass(pad_products),
     Pass(split_biases),
-    Pass(release_flex_results, restrides=[FLEX_BACKWARD]),
     Pass(isolate_cudnn_plans, restrides=[CUDNN_BACKWARD]),
     Pass(give_contiguous_operands, restrides=WantsContiguous()),
     Pass(compute_sizes_from_inputs),
@@ -83,7 +82,7 @@ REWRITES = [
     Pass(remove_dead_code),
 ]
 # After these the graph is no longer functional.
-WRITES = [Pass(write_in_place), Pass(restore_writes)]
+WRITES = [Pass(write_in_place), Pass(restore_writes), Pass(leave_flex_gradients)]
 
 
 def _run(passes: Sequence[Pass], module: GraphModule, options: Options, history: History) -> None:
@@ -114,7 +113,7 @@ def fuse_graph(module: GraphModule, options: Options, history: History | None = 
     if native.strict_enabled():
         require_same("fuse_regions", *map(describe_interface, (module.graph, fused.graph)))
     for node, reason in () if options.offline else fused.unfused:
-        if tensors_of(node) or written_operands(node):
+        if (tensors_of(node) or written_operands(node)) and not node.meta.get("inductors"):
             _UNFUSED_LOG.debug("%s is left to PyTorch: %s", node.target, reason)
     history.record("fuse_regions", fused.graph)
     return fused

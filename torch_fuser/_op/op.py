@@ -109,7 +109,7 @@ class _Op:
         return tuple(results) if self._result_count > 1 else results[0]
 
     @torch._disable_dynamo
-    def _differentiate(self, *args: Any) -> Sequence[Tensor]:
+    def _differentiate(self, args: list[Any]) -> Sequence[Tensor]:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         is_transformed = torch._C._are_functorch_transforms_active()
         if is_inlining() or is_transformed or torch.autograd.forward_ad._current_level >= 0:

@@ -1,6 +1,5 @@
 """Has Inductor compile `flex_attention`, which PyTorch by itself runs by storing all the scores."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,40 +10,32 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
+from torch_fuser._fx.execute.runner import boxed
 from torch_fuser._fx.graph.buffers import is_higher_order
-from torch_fuser._fx.graph.nodes import value
-from torch_fuser._fx.graph.rewrite import Rewriter, upcast
+from torch_fuser._fx.graph.nodes import aten, value
+from torch_fuser._fx.graph.rewrite import CONVERT, Rewriter
 
-FLEX_BACKWARD = torch.ops.higher_order.flex_attention_backward
+_FLEX_BACKWARD = torch.ops.higher_order.flex_attention_backward
+_ALSO_POINTWISE = (CONVERT, aten._to_copy.default, aten.expand.default)
 
 
 def is_inductors(node: Node) -> bool:
     return is_higher_order(node, "flex_attention", "flex_attention_backward")
 
 
-def _row_terms(out: Tensor, grad: Tensor, of_logsumexp: Tensor | None) -> Tensor:
-    terms = (upcast(out) * upcast(grad)).sum(-1) * -math.log(2)  # its logarithms are to base 2
-    return terms if of_logsumexp is None else terms + of_logsumexp
+def leave_flex_gradients(rewriter: Rewriter) -> None:
+    """Marks the pointwise ops that compute nothing but the gradient of flex_attention's result.
 
-
-def _zeros_like(grad: Tensor) -> Tensor:
-    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-
-
-def release_flex_results(rewriter: Rewriter) -> None:
-    """Lets go of attention's result before backward allocates its three gradients.
-
-    Backward reads the result only for `sum(result * gradient)` of each row, which enters exactly as
-    the gradient of the row's logsumexp does, negated. So we pass it as that, with zeros for the
-    result, and the sum joins the kernel that computes the gradient.
+    Its backward starts with a pass over that gradient, which they join.
     """
-    for node in rewriter.graph.find_nodes(op="call_function", target=FLEX_BACKWARD):
-        settings = next(item for item in node.args if isinstance(item, dict))
-        if settings.get("BACKEND") != "FLASH":  # which takes no such gradient
-            node.update_arg(6, rewriter.call(node, _row_terms, node.args[3], *node.args[5:7]))
-            zeros = rewriter.call(node, _zeros_like, node.args[5])
-            zeros.meta["inductors"] = True  # which folds them into its kernel
-            node.update_arg(3, zeros)
+    for call in filter(is_inductors, rewriter.graph.nodes):
+        pending: list[Any] = [call.args[5]] if call.target is _FLEX_BACKWARD else []
+        for node in pending:
+            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+            is_only_for_it = all(user is call or user.meta.get("inductors") for user in node.users)
+            if is_only_for_it and (is_pointwise or node.target in _ALSO_POINTWISE):
+                node.meta = node.meta | {"inductors": True}
+                pending += node.all_input_nodes
 
 
 def _used_results(node: Node) -> list[Node]:
@@ -54,9 +45,17 @@ def _used_results(node: Node) -> list[Node]:
     return [result for user in node.users for result in _used_results(user)]
 
 
+def _with_marked_sources(call: Node) -> list[Node]:
+    """The last comes first."""
+    found = [call]
+    for node in found:
+        found += [s for s in node.all_input_nodes if s.meta.get("inductors") and s not in found]
+    return sorted(found, reverse=True)
+
+
 def _alone(call: Node, owner: GraphModule) -> tuple[GraphModule, list[Node]]:
     """A module that makes only this call, and the nodes that its inputs stand for."""
-    inner = [call, *(source for source in call.all_input_nodes if source.meta.get("inductors"))]
+    inner = _with_marked_sources(call)
     sources = {source: None for node in inner for source in node.all_input_nodes}
     inputs = [node for node in sources if node not in inner and node.op != "get_attr"]
     graph = Graph()
@@ -88,7 +87,7 @@ def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     uncached = config.patch(enable_autograd_cache=False)  # Inductor's own cache still serves
     with tracing(TracingContext(mode)), uncached, torch.no_grad(), torch._C._DisableAutocast():
         compile_fx(module, examples, inner_compile=keep)
-    return lambda *values: compiled[0](list(values))
+    return boxed(compiled[0])
 
 
 def compile_inductor_ops(graph: Graph, owner: GraphModule) -> None:
@@ -105,10 +104,9 @@ def compile_inductor_ops(graph: Graph, owner: GraphModule) -> None:
             continue
         results = _used_results(call)
         with graph.inserting_before(call):
-            flat = graph.call_function(run, tuple(inputs))
+            flat = graph.create_node("call_function", run, tuple(inputs), name="inductor")
         flat.meta["val"] = [*map(value, results)]
         for index, result in enumerate(results):
             result.args = flat, index
-        zeros = [source for source in call.all_input_nodes if source.meta.get("inductors")]
-        for node in (*call.users, call, *zeros):
+        for node in (*call.users, *_with_marked_sources(call)):
             graph.erase_node(node)

@@ -116,6 +116,8 @@ class _Steps:
                 self.operands[user] = None
         results = [self._result(node, group) for group in groups] if node.users else []
         target: Any = node.target
+        if getattr(target, "_boxed_call", False):
+            return native.Step.of_python(target, self.encode(node.args), results)
         if self.check and target in (RUN, RUN_IN_PLACE):
             target = functools.partial(run_and_check, target)
         elif name := _operator_name(node):
@@ -137,15 +139,11 @@ def _python_call(
     target: Any, node: Node, sources: list[Node], constants: dict[Node, Any]
 ) -> Callable[..., Any]:
     template, is_several = (node.args, node.kwargs), has_several_results(node)
-    is_direct = node.args == tuple(sources) and not node.kwargs
 
-    @torch.compiler.disable  # backward may run inside a function that Dynamo is watching
-    def call(*values: Any) -> Any:
-        if is_direct:
-            result = target(*values)
-        else:
-            args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
-            result = target(*args, **kwargs)
+    @torch.compiler.disable  # an op may run inside a function that Dynamo is watching
+    def call(values: list[Any]) -> Any:
+        args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
+        result = target(*args, **kwargs)
         return result if is_several else (result,)
 
     return call

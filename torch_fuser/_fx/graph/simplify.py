@@ -91,7 +91,7 @@ def _is_repeatable(node: Node) -> bool:
         node.target.namespace in ("aten", "prims")
         and "empty" not in node.target.__name__
         and not is_random(node)
-        and node.meta.keys().isdisjoint(("unbacked_bindings", "inductors"))
+        and "unbacked_bindings" not in node.meta
         and value(node) is not None
     )
 
