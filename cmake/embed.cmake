@@ -3,8 +3,8 @@
 
 set(gpu types.cuh intrinsics.cuh)
 set(emulator types.cuh emulator_calls.h host_intrinsics.cuh)
-set(common scalars.cuh memory.cuh math.cuh)
-set(optional random.cuh reducers.cuh group_reduce.cuh)
+set(common narrow_floats.cuh scalars.cuh memory.cuh math.cuh)
+set(optional special.cuh random.cuh reducers.cuh group_reduce.cuh)
 
 # Sets `literal` to the headers as one C++ string, and `digest` to their hash.
 function(join_headers)

@@ -21,6 +21,12 @@ std::string storedType(Type type) {
   return str(info(type.tuple).deviceName, "<", element, ">");
 }
 
+// The same, in a kernel of this fusion.
+std::string storedType(Type type, const Fusion& fusion) {
+  const bool wraps = fusion.keepsNanBits && isNarrowFloat(type.dtype) && !isFloat8(type.dtype);
+  return wraps ? str("WithNanBits<", storedType(type), ">") : storedType(type);
+}
+
 std::string valueType(Type type) { return storedType({computeType(type.dtype), type.tuple}); }
 
 std::string_view reducerName(const Tensor& tensor) { return info(tensor.op.reducer).deviceName; }
@@ -85,7 +91,7 @@ class Printer {
     std::vector<std::string> parameters;
     for (int i = 0; i < count(written_); ++i) {
       parameters.push_back(str(written_[i] ? "" : "const ",
-                               storedType(kernel_.fusion->buffers[i].type),
+                               storedType(kernel_.fusion->buffers[i].type, *kernel_.fusion),
                                written_[i] && read_[i] ? "* " : "* __restrict__ ", "b", i));
     }
     for (int i = 0; i < count(out_.sizeParameters()); ++i) parameters.push_back(str("Index n", i));
@@ -104,7 +110,8 @@ class Printer {
     std::set<std::string> needed;
     for (const Tensor* tensor : kernel_.fusion->sorted()) {
       const Op& op = tensor->op;
-      if (op.kind == OpKind::Math && op.math == Math::Uniform) needed.insert("random.cuh");
+      if (op.kind == OpKind::Math && !info(op.math).header.empty())
+        needed.emplace(info(op.math).header);
       if (op.kind == OpKind::Reduce || tensor->type.tuple != Tuple::None)
         needed.insert("reducers.cuh");
     }
@@ -189,7 +196,7 @@ class Printer {
   void declare(const Tensor& tensor) {
     const Allocation& allocation = kernel_.allocations.at(&tensor);
     const std::string name = variable(tensor);
-    const std::string stored = storedType(tensor.type);
+    const std::string stored = storedType(tensor.type, tensor.fusion);
     if (tensor.memory == Memory::Shared) {
       return out_.line(str(stored, "* const ", name, " = sharedMemory<", stored, ">(",
                            allocation.sharedOffset, ");"));
@@ -278,9 +285,12 @@ class Printer {
           converted = str("convert<", valueType(tensor.type), ">(", converted, ")");
         }
         return isNarrowFloat(tensor.dtype())
-                   ? str("roundTo<", storedType(tensor.type), ">(", converted, ")")
+                   ? str("roundTo<", storedType(tensor.type, tensor.fusion), ">(", converted, ")")
                    : converted;
       }
+      case OpKind::BitCast:
+        return str("reinterpret<", storedType(tensor.type, tensor.fusion), ", ",
+                   storedType(tensor.op.source, tensor.fusion), ">(", operands[0], ")");
       case OpKind::Field:
         return str(operands[0], ".field", tensor.op.position);
       case OpKind::CheckIndex: {

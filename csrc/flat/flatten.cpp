@@ -179,6 +179,7 @@ class Flattener {
       case OpKind::Constant:
       case OpKind::Argument:
       case OpKind::Math:
+      case OpKind::BitCast:
       case OpKind::Field:
         return builder_.add({.op = op, .type = tensor->type, .operands = operands});
       case OpKind::Copy:
@@ -210,7 +211,7 @@ class Flattener {
          .buffer = layout.buffer});
   }
 
-  // In registers a 16-bit float is a float32, so only rounding is left of a cast between them.
+  // In registers a narrow float is a float32, so only rounding is left of a cast between them.
   int cast(const Tensor& tensor, int operand) {
     const DType from = flat_.values[operand].type.dtype;
     const bool skipped = tensor.op.optional && !stored_.contains(&tensor);
@@ -241,9 +242,9 @@ class Flattener {
       const Expr& exists = pending.exists[next];
       // A masked load gives zero by itself.
       const Op& op = flat_.values[value].op;
-      const bool filled = pads && op.kind == OpKind::Read &&
-                          both(op.condition, exists) == op.condition &&
-                          isPositiveZero(tensor.op.value);
+      const bool filled =
+          pads && op.kind == OpKind::Read && both(op.condition, exists) == op.condition &&
+          isPositiveZero(tensor.op.value) && hasZero(flat_.values[value].type.dtype);
       result =
           exists == 1 || filled
               ? value

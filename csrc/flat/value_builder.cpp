@@ -39,7 +39,7 @@ int ValueBuilder::add(FlatValue value) {
 int ValueBuilder::constant(Number number, Type type) {
   const int value =
       add({.op = {.kind = OpKind::Constant, .value = number}, .type = computeType(type.dtype)});
-  if (!isNarrowFloat(type.dtype) || toDouble(number) == 0) return value;
+  if (!isNarrowFloat(type.dtype) || (toDouble(number) == 0 && hasZero(type.dtype))) return value;
   return add({.op = {.kind = OpKind::Cast}, .type = type, .operands = {value}});
 }
 

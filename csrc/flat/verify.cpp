@@ -100,6 +100,8 @@ class Verifier {
                type == (info(op.math).predicate ? DType::Bool : typeOf(value.operands.back()));
       case OpKind::Cast:
         return first(1).tuple == Tuple::None && type.tuple == Tuple::None;
+      case OpKind::BitCast:
+        return first(1) == inRegisters(op.source) && byteSize(value.type) == byteSize(op.source);
       case OpKind::Field: {
         const Tuple tuple = first(1).tuple;
         return tuple != Tuple::None && op.position < info(tuple).fields &&

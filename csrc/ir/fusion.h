@@ -43,6 +43,9 @@ class Fusion {
   std::vector<Buffer> buffers;
   std::vector<Store> stores;
   int statement = -1;  // stamped on each tensor that is made
+  // Whether loads and stores of 16-bit floats keep the bits of a NaN, which costs instructions. A
+  // bit cast turns it on, since such a float may then be any data.
+  bool keepsNanBits = false;
 
   Tensor* addInput(const Buffer& buffer);
   // A fresh, dense result. `order` lists its axes from the outermost in memory to the innermost.

@@ -42,7 +42,15 @@ constexpr MathInfo kTable[] = {
     {Math::Atanh, "atanh", 1, 35},
     {Math::Erf, "erf", 1, 25},
     {Math::Erfc, "erfc", 1, 40},
+    {Math::Erfcx, "erfcx", 1, 45},
+    {Math::Erfinv, "erfinv", 1, 25},
     {Math::Lgamma, "lgamma", 1, 100},
+    {Math::Digamma, "digamma", 1, 150, false, "special.cuh"},
+    {Math::Trigamma, "trigamma", 1, 120, false, "special.cuh"},
+    {Math::BesselI0, "besselI0", 1, 50, false, "special.cuh"},
+    {Math::BesselI1, "besselI1", 1, 50, false, "special.cuh"},
+    {Math::ScaledBesselI0, "scaledBesselI0", 1, 60, false, "special.cuh"},
+    {Math::ScaledBesselI1, "scaledBesselI1", 1, 60, false, "special.cuh"},
     {Math::Floor, "floor", 1, 2},
     {Math::Ceil, "ceil", 1, 2},
     {Math::Trunc, "trunc", 1, 2},
@@ -70,7 +78,7 @@ constexpr MathInfo kTable[] = {
     {Math::ShiftLeft, "shiftLeft", 2, 2},
     {Math::ShiftRight, "shiftRight", 2, 2},
     {Math::Where, "where", 3, 1},
-    {Math::Uniform, "randomBelow", 5, 20},
+    {Math::Uniform, "randomBelow", 5, 20, false, "random.cuh"},
 };
 
 static_assert(hasEveryRow<kTable, &MathInfo::math>());

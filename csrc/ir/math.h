@@ -44,7 +44,15 @@ enum class Math : uint8_t {
   Atanh,
   Erf,
   Erfc,
+  Erfcx,  // exp(x * x) * erfc(x)
+  Erfinv,
   Lgamma,
+  Digamma,
+  Trigamma,
+  BesselI0,
+  BesselI1,
+  ScaledBesselI0,  // these two are times exp(-|x|)
+  ScaledBesselI1,
   Floor,
   Ceil,
   Trunc,
@@ -79,8 +87,9 @@ struct MathInfo {
   Math math;
   std::string_view name;
   int arity;
-  int cost;                // roughly, in float32 instructions
-  bool predicate = false;  // the result is bool; otherwise it has the last operand's type
+  int cost;                 // roughly, in float32 instructions
+  bool predicate = false;   // the result is bool; otherwise it has the last operand's type
+  std::string_view header;  // the optional device header that defines it, if any
 };
 
 const MathInfo& info(Math math);

@@ -15,6 +15,7 @@ constexpr OpKindInfo kKinds[] = {
     {OpKind::Iota, "iota", kFlat},
     {OpKind::Math, "math", kFlat},
     {OpKind::Cast, "cast", kFlat},
+    {OpKind::BitCast, "bit_cast", kFlat},
     {OpKind::Field, "field", kFlat},
     {OpKind::CheckIndex, "check", kFlat},
     {OpKind::Reduce, "reduce", kFlat},
@@ -76,6 +77,7 @@ std::string toString(const Op& op) {
       return str(op.mode == StoreMode::Add ? "add_to" : kind, "<", op.expr,
                  op.condition == 1 ? "" : str(" if ", op.condition), ">");
     case OpKind::Input:
+    case OpKind::BitCast:
     case OpKind::Copy:
     case OpKind::Permute:
     case OpKind::Unsqueeze:

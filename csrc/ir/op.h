@@ -22,6 +22,7 @@ enum class OpKind : uint8_t {
   Iota,      // `expr`, of the element's indices
   Math,
   Cast,
+  BitCast,     // the bits that the operand has as a `source`, which is as wide as the result
   Field,       // the field of a tuple at `position`
   CheckIndex,  // the operand; the kernel fails if `condition` holds and it is not in [0, `expr`)
   Reduce,      // over the logical axes of kind Reduction, which consumers see as broadcasts
@@ -85,6 +86,7 @@ struct Op {
   Math math = Math::Add;
   Reducer reducer = Reducer::Sum;
   StoreMode mode = StoreMode::Set;
+  DType source = DType::Float;
   Number value = false;
   int position = 0;
   // A Cast to 16 bits that is skipped unless its result is stored.

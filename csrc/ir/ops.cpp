@@ -1,6 +1,7 @@
 // The factories for sources, pointwise ops and reductions. Those for movement are in views.cpp.
 #include "ir/ops.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "ir/indices.h"
@@ -28,6 +29,58 @@ Tensor* positionsAlong(const Tensor* tensor, const std::vector<int>& axes) {
   return iota(tensor->fusion, shape, [&](const Indices& indices) {
     return addressOf({.strides = denseStrides(shape)}, indices);
   });
+}
+
+// The signed integer of that many bytes, or for one byte the unsigned one.
+DType integerOf(int bytes) {
+  return std::ranges::find_if(allDTypes(),
+                              [&](const DTypeInfo& row) {
+                                return row.bytes == bytes && row.dtype != DType::Bool &&
+                                       !isFloating(row.dtype);
+                              })
+      ->dtype;
+}
+
+// Between dtypes of one width.
+Tensor* reinterpret(Tensor* tensor, DType dtype) {
+  const DType source = tensor->dtype();
+  if (source == dtype || !(isFloating(source) || isFloating(dtype))) return cast(tensor, dtype);
+  return tensor->fusion.make(dtype, {.kind = OpKind::BitCast, .source = source}, {tensor},
+                             tensor->shape());
+}
+
+// Each integer becomes several of `bytes` bytes, along the last axis.
+Tensor* splitIntegers(Tensor* tensor, int bytes) {
+  const int parts = byteSize(tensor->type) / bytes;
+  Shape shape = tensor->shape();
+  shape.back() = tensor->fusion.sizes.extent(shape.back() * parts);
+  Tensor* distance =
+      iota(tensor->fusion, {parts}, [&](const Indices& at) { return at[0] * (8 * bytes); });
+  Tensor* shifted = math(Math::ShiftRight,
+                         {unsqueeze(tensor, {tensor->rank()}), cast(distance, tensor->dtype())});
+  return reshape(cast(shifted, integerOf(bytes)), shape);
+}
+
+// The reverse: neighbours along the last axis become one integer of `bytes` bytes.
+Tensor* joinIntegers(Tensor* tensor, int bytes) {
+  Fusion& fusion = tensor->fusion;
+  const int last = tensor->rank() - 1;
+  const int64_t bits = int64_t{8} * byteSize(tensor->type);
+  const int parts = bytes / byteSize(tensor->type);
+  FUSER_CHECK(fusion.sizes.isEqual(tensor->extent(last) % parts, 0), "bit_cast: the last axis of ",
+              describe(tensor), " is no multiple of ", parts);
+  Shape shape = tensor->shape();
+  shape.back() = fusion.sizes.extent(shape.back() / parts);
+  const DType wide = integerOf(bytes);
+  if (isEmpty(tensor)) return full(fusion, shape, int64_t{0}, wide);
+  Tensor* joined = nullptr;
+  for (int i = 0; i < parts; ++i) {
+    Tensor* part = cast(slice(tensor, last, i, shape.back(), parts), wide);
+    part = math(Math::And, {part, constant(fusion, (int64_t{1} << bits) - 1, wide)});
+    if (i > 0) part = math(Math::ShiftLeft, {part, constant(fusion, i * bits, wide)});
+    joined = i > 0 ? math(Math::Or, {joined, part}) : part;
+  }
+  return joined;
 }
 
 }  // namespace
@@ -94,7 +147,8 @@ Tensor* math(Math function, std::vector<Tensor*> operands) {
 Tensor* cast(Tensor* tensor, DType dtype) { return castAs(tensor, dtype, false); }
 
 Tensor* castOptionally(Tensor* tensor, DType dtype) {
-  return castAs(tensor, dtype, isNarrowFloat(dtype) && tensor->dtype() == DType::Float);
+  const bool has16Bits = isNarrowFloat(dtype) && !isFloat8(dtype);
+  return castAs(tensor, dtype, has16Bits && tensor->dtype() == DType::Float);
 }
 
 void insistOnRounding(Tensor* tensor) {
@@ -111,6 +165,21 @@ void insistOnRounding(Tensor* tensor) {
       appendAll(pending, next->operands);
     }
   }
+}
+
+Tensor* bitCast(Tensor* tensor, DType dtype) {
+  if (tensor->type == dtype) return tensor;
+  FUSER_CHECK(tensor->type.tuple == Tuple::None && dtype != DType::Bool,
+              "bit_cast: ", describe(tensor), " cannot become ", toString(dtype));
+  insistOnRounding(tensor);
+  tensor->fusion.keepsNanBits = true;
+  const int from = byteSize(tensor->type);
+  const int to = byteSize(dtype);
+  if (from == to)
+    return reinterpret(tensor->dtype() == DType::Bool ? cast(tensor, DType::UInt8) : tensor, dtype);
+  FUSER_CHECK(tensor->rank() > 0, "bit_cast: ", describe(tensor), " has no axis to resize");
+  Tensor* integers = reinterpret(tensor, integerOf(from));
+  return reinterpret(from > to ? splitIntegers(integers, to) : joinIntegers(integers, to), dtype);
 }
 
 Tensor* checkIndex(Tensor* index, const Expr& extent) {

@@ -34,6 +34,9 @@ Tensor* castOptionally(Tensor* tensor, DType dtype);
 // Looks back through views and copies for the optional casts that gave this value, and makes them
 // round for all their readers.
 void insistOnRounding(Tensor* tensor);
+// The same bytes as another dtype, which is not bool. It insists on rounding. If the widths differ,
+// the last axis grows or shrinks as in Tensor.view, and a low byte comes before a high one.
+Tensor* bitCast(Tensor* tensor, DType dtype);
 // The int64 index itself. A kernel that finds it outside [0, extent) fails.
 Tensor* checkIndex(Tensor* index, const Expr& extent);
 

@@ -11,6 +11,14 @@ namespace fuser {
 namespace {
 
 using Kind = DTypeInfo::Kind;
+using Encoding = DTypeInfo::Encoding;
+
+// The build asks PyTorch whether a cast that overflows float8_e4m3fn gives 448 or NaN.
+#ifdef FUSER_E4M3_SATURATES
+constexpr std::string_view kE4M3 = "SaturatingFloat8E4M3";
+#else
+constexpr std::string_view kE4M3 = "Float8E4M3";
+#endif
 
 constexpr DTypeInfo kDTypes[] = {
     {DType::Bool, "bool", "bool", 11, Kind::Bool, 1, 1, 1, DType::Bool},
@@ -23,6 +31,11 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::BFloat16, "bfloat16", "BFloat16", 15, Kind::Floating, 2, 8, 0x1.fep127, DType::Float},
     {DType::Float, "float32", "float", 6, Kind::Floating, 4, 24, FLT_MAX, DType::Float},
     {DType::Double, "float64", "double", 7, Kind::Floating, 8, 53, DBL_MAX, DType::Double},
+    {DType::Float8E4M3, "float8_e4m3fn", kE4M3, 24, Kind::Floating, 1, 4, 448, DType::Float,
+     Encoding::NoInfinity},
+    {DType::Float8E5M2, "float8_e5m2", "Float8E5M2", 23, Kind::Floating, 1, 3, 57344, DType::Float},
+    {DType::Float8E8M0, "float8_e8m0fnu", "Float8E8M0", 44, Kind::Floating, 1, 1, 0x1p127,
+     DType::Float, Encoding::PowersOfTwo},
 };
 static_assert(hasEveryRow<kDTypes, &DTypeInfo::dtype>());
 

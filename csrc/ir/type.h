@@ -20,11 +20,19 @@ enum class DType : uint8_t {
   Half,
   BFloat16,
   Float,
-  Double
+  Double,
+  Float8E4M3,
+  Float8E5M2,
+  Float8E8M0
 };
 
 struct DTypeInfo {
   enum class Kind : uint8_t { Bool, Unsigned, Signed, Floating };
+  enum class Encoding : uint8_t {
+    Ieee,
+    NoInfinity,   // the last code of each sign is NaN, and all others are finite
+    PowersOfTwo,  // an exponent alone: no sign, no zero and no infinity
+  };
 
   DType dtype;
   std::string_view name;        // PyTorch's: "float32", "bfloat16"
@@ -34,7 +42,8 @@ struct DTypeInfo {
   int bytes;
   int digits;  // binary ones, without the sign: a float's significand
   double largest;
-  DType compute;  // what it is in registers
+  DType compute;                       // what it is in registers
+  Encoding encoding = Encoding::Ieee;  // of a float
 };
 
 const DTypeInfo& info(DType dtype);
@@ -76,6 +85,11 @@ inline bool isFloating(DType dtype) { return info(dtype).kind == DTypeInfo::Kind
 inline DType computeType(DType dtype) { return info(dtype).compute; }
 // Whether it is a float32 in registers, and narrower only in memory.
 inline bool isNarrowFloat(DType dtype) { return computeType(dtype) != dtype; }
+// These are only stored and converted: eager has no arithmetic on them, and a cast always rounds.
+inline bool isFloat8(DType dtype) { return isFloating(dtype) && info(dtype).bytes == 1; }
+inline bool hasZero(DType dtype) {
+  return info(dtype).encoding != DTypeInfo::Encoding::PowersOfTwo;
+}
 
 int byteSize(Type type);
 std::string toString(Type type);

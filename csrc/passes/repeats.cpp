@@ -131,7 +131,8 @@ class RepeatMover {
   std::optional<Copies> copiesThrough(const Tensor& tensor) {
     const Op& op = tensor.op;
     const bool resizes = has(op.kind, kResizes);
-    const bool pointwise = op.kind == OpKind::Cast || op.kind == OpKind::Copy ||
+    const bool pointwise = op.kind == OpKind::Cast || op.kind == OpKind::BitCast ||
+                           op.kind == OpKind::Copy ||
                            (op.kind == OpKind::Math && op.math != Math::Uniform);
     if (!resizes && !pointwise) return std::nullopt;
     for (const Tensor* candidate : tensor.operands) {

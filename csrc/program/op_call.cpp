@@ -10,6 +10,8 @@ int category(DType dtype) { return isFloating(dtype) ? 2 : dtype != DType::Bool;
 
 // Within a category, the smallest dtype that has all values of both: int16 for uint8 and int8.
 DType promoteTypes(DType a, DType b) {
+  FUSER_SUPPORTED(a == b || !(isFloat8(a) || isFloat8(b)), toString(a), " and ", toString(b),
+                  " have no common dtype");
   if (a == b || category(a) != category(b)) return category(a) > category(b) ? a : b;
   const DTypeInfo* smallest = nullptr;
   for (const DTypeInfo& row : allDTypes()) {
@@ -37,7 +39,8 @@ DType promote(const std::vector<ProgramValue>& operands, DType defaultDType) {
   }
   std::optional<DType> result;
   for (const std::optional<DType>& tier : tiers) {
-    if (tier && (!result || category(*tier) > category(*result))) result = tier;
+    if (tier && (!result || category(*tier) > category(*result)))
+      result = promoteTypes(result.value_or(*tier), *tier);
   }
   return result.value_or(defaultDType);
 }
@@ -205,10 +208,12 @@ void OpCall::checkFits(int position, DType dtype) const {
   const std::optional<double> number = literal(position);
   if (!number || dtype == DType::Bool || dtype == DType::Double) return;
   const double largest = info(dtype).largest;
-  const double least = info(dtype).kind == DTypeInfo::Kind::Signed ? -largest - 1 : -largest;
-  FUSER_SUPPORTED(
-      (*number >= least && *number <= largest) || (isFloating(dtype) && !std::isfinite(*number)),
-      *number, " overflows ", toString(dtype));
+  double least = info(dtype).kind == DTypeInfo::Kind::Signed ? -largest - 1 : -largest;
+  if (!hasZero(dtype)) least = 1 / largest;
+  const bool isSpecial = std::isnan(*number) ||
+                         (std::isinf(*number) && info(dtype).encoding == DTypeInfo::Encoding::Ieee);
+  FUSER_SUPPORTED((*number >= least && *number <= largest) || (isFloating(dtype) && isSpecial),
+                  *number, " overflows ", toString(dtype));
 }
 
 void OpCall::yield(Term result, DType dtype, const std::vector<int>& order) {

@@ -39,17 +39,17 @@ OpTable::OpTable() {
   constexpr bool kReduces = true;
   const Family families[] = {{"pointwise", addPointwiseOps},
                              {"activation", addActivationOps},
-                             {"cast", addCastOps},
-                             {"view", addViewOps},
-                             {"resize", addResizeOps},
+                             {.name = "cast", .addOps = addCastOps, .takesFloat8 = true},
+                             {.name = "view", .addOps = addViewOps, .takesFloat8 = true},
+                             {.name = "resize", .addOps = addResizeOps, .takesFloat8 = true},
                              {"reduction", addReductionOps, kReduces},
                              {"softmax", addSoftmaxOps, kReduces},
                              {"normalization", addNormalizationOps, kReduces},
                              {"loss", addLossOps, kReduces},
-                             {"indexing", addIndexingOps},
-                             {"factory", addFactoryOps},
+                             {.name = "indexing", .addOps = addIndexingOps, .takesFloat8 = true},
+                             {.name = "factory", .addOps = addFactoryOps, .takesFloat8 = true},
                              {"random", addRandomOps},
-                             {"scalar", addScalarOps}};
+                             {.name = "scalar", .addOps = addScalarOps, .takesFloat8 = true}};
   for (const Family& family : families) {
     family_ = family;
     family.addOps(*this);
@@ -70,6 +70,7 @@ void OpTable::add(std::string_view names, std::string_view parameters, const OpT
                   .refusal = traits.refusal,
                   .updates = traits.updates,
                   .reduces = traits.reduces.value_or(family_.reduces),
+                  .takesFloat8 = traits.takesFloat8.value_or(family_.takesFloat8),
                   .translation = translation};
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {

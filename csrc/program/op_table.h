@@ -46,7 +46,8 @@ struct OpDefinition {
   int resultCount = 1;  // or kList
   Refusal refusal = nullptr;
   Updates updates = nullptr;
-  bool reduces = false;  // some call of it has a reduction
+  bool reduces = false;      // some call of it has a reduction
+  bool takesFloat8 = false;  // as an operand or a result
   Translation translation;
 
   std::vector<int> updated(const std::vector<Operand>& operands) const {
@@ -62,7 +63,8 @@ struct OpTraits {
   int resultCount = 1;
   OpDefinition::Refusal refusal = nullptr;
   OpDefinition::Updates updates = nullptr;
-  std::optional<bool> reduces;  // if it differs from the rest of its family
+  std::optional<bool> reduces;      // if it differs from the rest of its family
+  std::optional<bool> takesFloat8;  // likewise
 };
 
 class OpTable {
@@ -91,6 +93,7 @@ class OpTable {
     const char* name = "";
     void (*addOps)(OpTable&) = nullptr;
     bool reduces = false;
+    bool takesFloat8 = false;
   };
   Family family_;  // of the ops being added
   std::map<std::string, OpDefinition, std::less<>> ops_;

@@ -94,6 +94,15 @@ class Classifier {
       return "an operand or result has a type that kernels lack";
     }
     if (isWrite(node)) return writeRefusal(node, facts);
+    const auto holdsFloat8 = [&](int value) {
+      const std::optional<DType> dtype =
+          value == kUnused ? std::nullopt : graph_.values[value].dtype;
+      return dtype && isFloat8(*dtype);
+    };
+    if (!facts.op->takesFloat8 && (std::ranges::any_of(facts.reads, holdsFloat8) ||
+                                   std::ranges::any_of(node.results, holdsFloat8))) {
+      return "kernels only move and convert float8";
+    }
 
     try {
       facts.operands = bindOperands(*facts.op, node.operands, node.keywords);
@@ -110,7 +119,22 @@ class Classifier {
     if (facts.op->shortName() == "index" && hasMask(facts.operands[1])) {
       return "a mask as an index gives a size that depends on the data";
     }
+    if (node.op == "aten.view.dtype" && regroupsMemory(node, facts)) {
+      return "it views memory at another width, which costs PyTorch nothing";
+    }
     return "";
+  }
+
+  // A kernel would load the parts one by one, and not in vectors. It still takes a view as 16-bit
+  // floats, since only a program with a bit cast keeps the bits of their NaNs.
+  bool regroupsMemory(const OpGraph::Node& node, const NodeFacts& facts) const {
+    if (facts.reads.empty() || node.results[0] == kUnused) return false;
+    const std::optional<DType> from = graph_.values[facts.reads[0]].dtype;
+    const std::optional<DType> to = graph_.values[node.results[0]].dtype;
+    if (!from || !to || byteSize(*from) == byteSize(*to)) return false;
+    const int producer = facts_.producers[facts_.bases[facts.reads[0]]];
+    const bool isInMemory = producer < 0 || !facts_.nodes[producer].reason.empty();
+    return isInMemory && !(isFloating(*to) && byteSize(*to) == 2);
   }
 
   bool hasMask(const Operand& indices) const {

@@ -7,6 +7,11 @@
 namespace fuser {
 namespace {
 
+void requireTaken(const OpDefinition& op, const ProgramValue& value) {
+  if (op.takesFloat8 || value.tensor == nullptr) return;
+  FUSER_SUPPORTED(!isFloat8(value.dtype()), "it does not take ", toString(value.dtype()));
+}
+
 class Translator {
  public:
   Translator(const Program& program, Fusion& fusion)
@@ -72,6 +77,9 @@ class Translator {
 
   void translate(const Program::Statement& statement) {
     OpCall call(program_, statement, fusion_, values_, tracksLayouts_);
+    for (const Operand& operand : statement.operands) {
+      forEachValue(operand, [&](int number) { requireTaken(*statement.op, values_[number]); });
+    }
     statement.op->translation(call);
     FUSER_SUPPORTED(call.results().size() == statement.results.size(), "it has ",
                     call.results().size(), " results, not ", statement.results.size());
@@ -79,6 +87,7 @@ class Translator {
     const bool onHost = staysOnHost(statement, call);
     for (int i = 0; i < count(statement.results); ++i) {
       ProgramValue& result = call.results()[i];
+      requireTaken(*statement.op, result);
       result.onHost = onHost;
       if (result.tensor && (statement.rounded || program_.eagerRounding)) {
         insistOnRounding(result.tensor);

@@ -99,13 +99,13 @@ const char* roleName(OpRole role) {
   return "compute";
 }
 
-// {"aten.sum.default": {"family": "reduction", "role": "compute", "reduces": True}, ...}
+// {"aten.sum.default": {"family": "reduction", "role": "compute", "reduces": True, ...}, ...}
 py::dict opTraits() {
   using namespace pybind11::literals;
   py::dict traits;
   for (const auto& [name, op] : OpTable::instance().all()) {
-    traits[name.c_str()] =
-        py::dict("family"_a = op.family, "role"_a = roleName(op.role), "reduces"_a = op.reduces);
+    traits[name.c_str()] = py::dict("family"_a = op.family, "role"_a = roleName(op.role),
+                                    "reduces"_a = op.reduces, "takes_float8"_a = op.takesFloat8);
   }
   return traits;
 }

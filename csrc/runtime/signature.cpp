@@ -35,6 +35,8 @@ Number readElement(DType dtype, const void* data) {
     case DTypeInfo::Kind::Floating:
       break;
   }
+  if (about.encoding == DTypeInfo::Encoding::PowersOfTwo)
+    return bits == 2 * sign - 1 ? NAN : std::ldexp(1.0, static_cast<int>(bits + 1 - sign));
   const uint64_t one = uint64_t{1} << (about.digits - 1);  // the implicit leading digit
   const uint64_t fraction = bits % one;
   const auto exponent = static_cast<int>(bits % sign / one);

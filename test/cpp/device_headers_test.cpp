@@ -55,6 +55,20 @@ TEST(DeviceHeaders, NarrowFloatsRoundToNearestEven) {
   }
 }
 
+// test_float8.py checks the one that the installed PyTorch has, on every input.
+TEST(DeviceHeaders, E4M3OverflowsToNanOrSaturates) {
+  const std::vector<float> in = {464, 465, -kInf, -NAN};
+  std::vector<uint8_t> toNan(in.size()), saturated(in.size());
+  Arguments().in(in).out(toNan).out(saturated).run(
+      oneThread("const float* in, Float8E4M3* toNan, SaturatingFloat8E4M3* saturated", R"(
+        for (int i = 0; i < 4; ++i) {
+          store(toNan + i, load(in + i));
+          store(saturated + i, load(in + i));
+        })"));
+  EXPECT_THAT(toNan, ElementsAre(0x7e, 0x7f, 0xff, 0xff));
+  EXPECT_THAT(saturated, ElementsAre(0x7e, 0x7e, 0xfe, 0xff));
+}
+
 // Sends 64 bytes through each way of moving them, and counts the elements that come back changed.
 KernelSource roundTrips() {
   return oneThread("char* memory, int* wrong", R"(

@@ -38,5 +38,16 @@ TEST(HostScalar, Floats) {
   EXPECT_TRUE(std::isnan(toDouble(read(DType::Double, std::nan("")))));
 }
 
+TEST(HostScalar, Float8) {
+  EXPECT_EQ(read(DType::Float8E4M3, uint8_t{0xfe}), Number(-448.0));
+  EXPECT_EQ(read(DType::Float8E4M3, uint8_t{0x78}), Number(256.0));
+  EXPECT_EQ(read(DType::Float8E4M3, uint8_t{0x01}), Number(0x1p-9));
+  EXPECT_EQ(read(DType::Float8E5M2, uint8_t{0x7c}), Number(HUGE_VAL));
+  EXPECT_EQ(read(DType::Float8E8M0, uint8_t{0x00}), Number(0x1p-127));
+  EXPECT_EQ(read(DType::Float8E8M0, uint8_t{0xfe}), Number(0x1p127));
+  for (const DType dtype : {DType::Float8E4M3, DType::Float8E5M2, DType::Float8E8M0})
+    EXPECT_TRUE(std::isnan(toDouble(read(dtype, uint8_t{0xff}))));
+}
+
 }  // namespace
 }  // namespace fuser

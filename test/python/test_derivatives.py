@@ -85,7 +85,7 @@ def test_group_norm_twice(device):
 
 
 # Their backward scatters, or calls a function that kernels lack.
-LEFT_TO_PYTORCH = {"embedding", "gather", "index", "index_select", "pad", "prod", "lgamma"}
+LEFT_TO_PYTORCH = {"embedding", "gather", "index", "index_select", "pad", "prod", "polygamma"}
 LEFT_TO_PYTORCH |= {"adaptive_avg_pool1d", "adaptive_avg_pool2d"}
 
 

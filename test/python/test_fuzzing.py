@@ -5,6 +5,7 @@ import torch
 from declining import expect_declined
 from fuzzing import checker
 from fuzzing.case import Call, Case, Input, Ref
+from fuzzing.conversions import generate_conversions
 from fuzzing.generator import generate
 from fuzzing.integers import generate_integers
 from fuzzing.layers import generate_layer
@@ -18,6 +19,8 @@ from helpers import assert_fused, assert_same_layout
         (generate_layer, 0),
         (generate_layer, 25),
         (generate_integers, 0),
+        (generate_conversions, 0),
+        (generate_conversions, 25),
     ],
 )
 def test_random_programs_match_eager(generate, first):

@@ -27,8 +27,12 @@ that they cannot take runs in PyTorch and gives eager's result: `index` with a m
 integers with fractional bounds, norms of empty tensors, and batch norm of a permuted tensor if the
 program gives no `order` for its results.
 
-A program cannot name `one_hot` without `num_classes`, or `dropout` in training (see
-`fuser.dropout`).
+They also take float8_e4m3fn, float8_e5m2 and float8_e8m0fnu, in `where` and in the families cast,
+view, resize, indexing and factory, except for `tril`, `triu`, `diff`, `arange` and padding by
+reflection or replication. Any other op on float8, and any promotion of it, is left to PyTorch.
+
+A program cannot name `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`),
+`polygamma` of an order above 1, or `view.dtype` to bool.
 
 | Family | Ops |
 |---|---|
@@ -90,6 +94,7 @@ def rare_calls(device):
         aten.masked_fill.Tensor: (x, x > 0, randn()),
         aten.pow.Scalar: (2, x),
         aten.to.other: (x, whole),
+        aten.view.dtype: (x, torch.int16),
         aten.where.Scalar: (x > 0, 1, 2.5),
         aten.select_backward.default: (gradient, [4, 3, 6, 5], 1, -2),
         aten.slice_backward.default: (gradient, [4, 13, 5], 1, 1, 2**63 - 1, 2),

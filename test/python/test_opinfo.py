@@ -23,6 +23,7 @@ SHORT_NAMES = {name.split(".")[1] for name in TABLE}
 # OpInfos that reach the table's ops under another name.
 SHORT_NAMES |= {"cross_entropy", "vector_norm", "prelu", "logsigmoid", "__getitem__", "__rpow__"}
 SHORT_NAMES |= {"float", "half", "bfloat16", "int", "byte", "bool", "__rmod__", "__rand__"}
+SHORT_NAMES |= {"erfcx", "i0e", "i1", "i1e"}
 OPS = [
     op
     for op in op_db
@@ -55,7 +56,7 @@ LEFT_TO_PYTORCH = {
         "norm" in call.name and not call.args[0].numel()
     ),
 }
-REFUSALS = ("needs train=False", "needs num_classes")
+REFUSALS = ("needs train=False", "needs num_classes", "only the orders 0 and 1")
 
 # Where eager on a CPU differs from eager on a GPU, which kernels follow.
 STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")

@@ -7,13 +7,19 @@ from helpers import assert_fused
 
 from torch_fuser._library import native
 
-DTYPES = [getattr(torch, name) for name in native.supported_dtypes()]
+DTYPES = [getattr(torch, name) for name in native.supported_dtypes() if "float8" not in name]
 
 
 def test_the_front_end_can_read_them():
     traits = native.op_traits()
     assert sorted(traits) == native.supported_ops()
-    assert traits["aten.sum.default"] == {"family": "reduction", "role": "compute", "reduces": True}
+    assert traits["aten.sum.default"] == {
+        "family": "reduction",
+        "role": "compute",
+        "reduces": True,
+        "takes_float8": False,
+    }
+    assert traits["aten.cat.default"]["takes_float8"]
     assert traits["aten._softmax.default"]["reduces"]
     assert traits["aten.permute.default"]["role"] == "view"
     for name in ("aten.add.Tensor", "aten.embedding.default", "aten.nll_loss_backward.default"):

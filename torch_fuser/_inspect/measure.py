@@ -240,6 +240,9 @@ def _accuracy(actual: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, floa
         return wrong
     if not (eager.is_floating_point() or eager.is_complex()):
         return (0.0, 0.0) if torch.equal(actual, eager) else wrong
+    epsilon = torch.finfo(eager.dtype).eps * (8 if eager.element_size() >= 4 else 1)
+    if eager.element_size() == 1:  # PyTorch has no arithmetic on float8
+        actual, eager = actual.float(), eager.float()
     finite = eager.isfinite()
     if not torch.where(finite, actual.isfinite(), _same(actual, eager)).all():
         return wrong
@@ -249,7 +252,6 @@ def _accuracy(actual: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, floa
         return float(torch.where(finite, values, 0).norm())
 
     size, error = norm(exact), norm(actual - exact)
-    epsilon = torch.finfo(eager.dtype).eps * (8 if eager.element_size() >= 4 else 1)
     allowed = 2 * norm(eager - exact) + epsilon * size
     if error == 0:
         return 0.0, 0.0

@@ -102,6 +102,52 @@ inline float rsqrt(float x) { return rsqrtf(x); }
 #define isfinite(x) (__builtin_isfinite(x) != 0)
 #define signbit(x) (__builtin_signbit(x) != 0)
 
+// Four that CUDA has and the host's library lacks. They are slow, and computed in a wider type.
+
+extern "C" long double expl(long double);
+extern "C" long double erfl(long double);
+extern "C" long double erfcl(long double);
+
+template <class T>
+T erfcx(T x) {
+  const long double wide = x;
+  if (!(x > 100)) return static_cast<T>(expl(wide * wide) * erfcl(wide));
+  long double sum = 1;  // of the asymptotic series
+  for (int k = 6; k > 0; --k) sum = 1 - sum * (2 * k - 1) / (2 * wide * wide);
+  return static_cast<T>(sum / (wide * 1.7724538509055160273L));  // sqrt(pi)
+}
+
+// Newton's method from 0. erf is concave there, so no step overshoots.
+template <class T>
+T erfinv(T y) {
+  const long double size = fabs(y);
+  if (!(size < 1)) return size == 1 ? y * __builtin_inff() : __builtin_nanf("");
+  long double x = 0, step = 1;
+  for (int i = 0; i < 64 && step > x * 0x1p-60L; ++i) {
+    const long double gap = size < 0.5 ? size - erfl(x) : erfcl(x) - (1 - size);
+    step = gap * expl(x * x) * 0.88622692545275801365L;  // sqrt(pi) / 2
+    x += step;
+  }
+  return copysign(static_cast<T>(x), y);
+}
+
+// The power series, with enough terms for |x| < 100.
+inline long double besselBySeries(int order, long double x) {
+  long double sum = 1;
+  for (int k = 128; k > 0; --k) sum = 1 + sum * x * x / (4 * k * (k + order));
+  return order == 0 ? sum : sum * x / 2;
+}
+
+template <class T>
+T cyl_bessel_i0(T x) {
+  return static_cast<T>(besselBySeries(0, x));
+}
+
+template <class T>
+T cyl_bessel_i1(T x) {
+  return static_cast<T>(besselBySeries(1, x));
+}
+
 // ---- Numbers
 
 template <class To, class From>
@@ -159,6 +205,13 @@ inline uint32_t packHalves(float low, float high) { return halfBits(low) | halfB
 inline uint32_t packBFloat16s(float low, float high) {
   return bfloat16Bits(low) | bfloat16Bits(high) << 16;
 }
+
+// The emulator converts float8 as sm_80 does, and never calls these.
+constexpr bool kConvertsFloat8 = false;
+template <int FractionBits>
+uint32_t packFloat8Pair(float low, float high);
+template <class S>
+uint32_t halvesOfE4M3Pair(uint16_t pair);
 
 inline void makeOpaque(uint32_t&) {}
 

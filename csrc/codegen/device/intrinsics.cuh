@@ -64,6 +64,28 @@ FUSER_DEVICE uint32_t packBFloat16s(float low, float high) {
   return word;
 }
 
+// Whether the next two exist. They are templates, so that only a kernel that calls them needs that.
+constexpr bool kConvertsFloat8 = __CUDA_ARCH__ >= 890;
+
+// Two floats as two bytes, saturated.
+template <int FractionBits>
+FUSER_DEVICE uint32_t packFloat8Pair(float low, float high) {
+  uint16_t pair;
+  if constexpr (FractionBits == 3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class S>
+FUSER_DEVICE uint32_t halvesOfE4M3Pair(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 // Makes the compiler forget what it knows of the word.
 FUSER_DEVICE void makeOpaque(uint32_t& word) { asm volatile("" : "+r"(word)); }
 

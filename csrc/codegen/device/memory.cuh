@@ -9,7 +9,7 @@ FUSER_DEVICE S* sharedMemory(int byteOffset) {
 template <class S>
 FUSER_DEVICE Value<S> load(const S* address) {
   if constexpr (kIsNarrowFloat<S>) {
-    return unpackPair<S>(readMemory(&address->bits), false);
+    return decode<S>(readMemory(&address->bits));
   } else if constexpr (kSame<S, bool>) {  // any byte but 0 is true
     return readMemory(reinterpret_cast<const uint8_t*>(address)) != 0;
   } else {
@@ -20,7 +20,7 @@ FUSER_DEVICE Value<S> load(const S* address) {
 template <class S>
 FUSER_DEVICE void store(S* address, Value<S> value) {
   if constexpr (kIsNarrowFloat<S>) {
-    writeMemory(&address->bits, static_cast<uint16_t>(packPair<S>(value, 0)));
+    writeMemory(&address->bits, encode<S>(value));
   } else {
     writeMemory(address, value);
   }
@@ -49,7 +49,9 @@ struct Packed {
   uint32_t words[kWords] = {};
 
   FUSER_DEVICE Value<S> operator[](int i) const {
-    if constexpr (kIsNarrowFloat<S>) {
+    if constexpr (kIsFloat8<S>) {
+      return unpackFloat8<S>(words[i >> 2], i & 3);
+    } else if constexpr (kIsNarrowFloat<S>) {
       return unpackPair<S>(words[i >> 1], i & 1);
     } else if constexpr (kSame<S, bool>) {
       return bitsAt<1>(i) != 0;
@@ -66,7 +68,7 @@ struct Packed {
 
   FUSER_DEVICE void set(int i, Value<S> value) {
     if constexpr (kIsNarrowFloat<S>) {
-      setBitsAt<2>(i * 2, packPair<S>(value, 0));
+      setBitsAt<kBytes>(i * kBytes, encode<S>(value));
     } else if constexpr (kBytes < 4) {
       setBitsAt<kBytes>(i * kBytes, static_cast<uint32_t>(value));
     } else {
@@ -148,7 +150,11 @@ FUSER_DEVICE void copyVector(S* address, const Packed<S, N>& from, int position)
 template <int Width, class S>
 FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
   Packed<S, Width> packed;
-  if constexpr (kIsNarrowFloat<S> && Width > 1) {
+  if constexpr (kIsFloat8<S>) {
+    FUSER_UNROLL for (int w = 0; w < Packed<S, Width>::kWords; ++w) {
+      packed.words[w] = packFloat8s<S, (Width < 4 ? Width : 4)>(values + 4 * w);
+    }
+  } else if constexpr (kIsNarrowFloat<S> && Width > 1) {
     FUSER_UNROLL for (int w = 0; w < Width / 2; ++w) {
       packed.words[w] = packPair<S>(values[2 * w], values[2 * w + 1]);
     }

@@ -1,4 +1,4 @@
-// Limits, rounding and the arithmetic of indices.
+// Limits and the arithmetic of indices.
 
 template <class T>
 FUSER_DEVICE T infinity() {
@@ -30,37 +30,6 @@ FUSER_DEVICE T least() {
     return false;
   } else {
     return static_cast<T>(~greatest<T>());
-  }
-}
-
-// Two floats as one word of Half or BFloat16.
-template <class S>
-FUSER_DEVICE uint32_t packPair(float low, float high) {
-  if constexpr (kSame<S, Half>) {
-    return packHalves(low, high);
-  } else {
-    return packBFloat16s(low, high);
-  }
-}
-
-template <class S>
-FUSER_DEVICE float unpackPair(uint32_t word, bool high) {
-  if constexpr (kSame<S, Half>) {
-    return unpackHalf(static_cast<uint16_t>(high ? word >> 16 : word));
-  } else {
-    return bitCast<float>(high ? word & 0xffff0000u : word << 16);
-  }
-}
-
-// The value after a trip through memory as an S.
-template <class S>
-FUSER_DEVICE Value<S> roundTo(Value<S> value) {
-  if constexpr (kSame<S, BFloat16>) {
-    return bitCast<float>(packBFloat16s(0, value));  // the high half is the float already
-  } else if constexpr (kSame<S, Half>) {
-    return unpackPair<S>(packHalves(value, 0), false);
-  } else {
-    return value;
   }
 }
 

@@ -46,10 +46,10 @@ void padFromBorders(OpCall& call, const std::string& mode) {
   const int kept = self.rank() - padded;
   FUSER_SUPPORTED(mode == "reflect" || mode == "replicate" || mode == "circular",
                   "there is no such mode");
-  FUSER_SUPPORTED(widths.size() % 2 == 0 && padded >= 1 && padded <= 3 &&
-                      (kept == 1 || kept == 2) &&
-                      (self.dtype() != DType::Bool || mode == "circular"),
-                  "this mode pads up to three axes of numbers, after one or two others");
+  FUSER_SUPPORTED(
+      widths.size() % 2 == 0 && padded >= 1 && padded <= 3 && (kept == 1 || kept == 2) &&
+          ((self.dtype() != DType::Bool && !isFloat8(self.dtype())) || mode == "circular"),
+      "this mode pads up to three axes of numbers, after one or two others");
   Tensor* result = self.tensor;
   for (int i = 0; i < count(widths); i += 2)
     result = padAxis(result, self.rank() - 1 - i / 2, widths[i], widths[i + 1], mode);

@@ -138,9 +138,10 @@ void addFactoryOps(OpTable& t) {
         [](OpCall& call) { yieldFilled(call, {"s"}, {}, dtypeOf(call, call.defaultDType())); });
   t.add("fill.Scalar fill.Tensor", "self, value", like({"value"}));
   t.add("zero", "self", like({}));
-  t.add("arange", str("end, ", kOptions), factory, range);
-  t.add("arange.start", str("start, end, ", kOptions), factory, range);
-  t.add("arange.start_step", str("start, end, step=1, ", kOptions), factory, range);
+  const OpTraits counting{.role = OpRole::Factory, .takesFloat8 = false};
+  t.add("arange", str("end, ", kOptions), counting, range);
+  t.add("arange.start", str("start, end, ", kOptions), counting, range);
+  t.add("arange.start_step", str("start, end, step=1, ", kOptions), counting, range);
 }
 
 }  // namespace fuser

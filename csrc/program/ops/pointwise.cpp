@@ -133,6 +133,16 @@ Term logit(Args x) {
   return compute(Math::Log, {p / (1 - p)});
 }
 
+const char* refuseHigherOrders(const std::vector<Operand>& operands) {
+  const auto* order = operands[0].as<int64_t>();
+  return order && (*order == 0 || *order == 1) ? nullptr : "takes only the orders 0 and 1";
+}
+
+void polygamma(OpCall& call) {
+  const Elementwise x(call, {1}, kToFloat);
+  x.yield(compute(call.pinnedInteger(0) == 0 ? Math::Digamma : Math::Trigamma, {x[1]}));
+}
+
 Term nanToNumber(Args x) {
   if (!isFloating(x.dtype())) return x[0];
   const double largest = info(x.dtype()).largest;
@@ -244,12 +254,18 @@ void addArithmetic(OpTable& t) {
 
 void addFunctions(OpTable& t) {
   for (const Math function :
-       {Math::Exp2,  Math::Expm1, Math::Log,   Math::Log2,  Math::Log10, Math::Log1p,
-        Math::Rsqrt, Math::Sin,   Math::Cos,   Math::Tan,   Math::Asin,  Math::Acos,
-        Math::Atan,  Math::Sinh,  Math::Cosh,  Math::Asinh, Math::Acosh, Math::Atanh,
-        Math::Erf,   Math::Erfc,  Math::Lgamma}) {
+       {Math::Exp2,  Math::Expm1, Math::Log,    Math::Log2,   Math::Log10,  Math::Log1p,
+        Math::Rsqrt, Math::Sin,   Math::Cos,    Math::Tan,    Math::Asin,   Math::Acos,
+        Math::Atan,  Math::Sinh,  Math::Cosh,   Math::Asinh,  Math::Acosh,  Math::Atanh,
+        Math::Erf,   Math::Erfc,  Math::Erfinv, Math::Lgamma, Math::Digamma}) {
     unary(t, info(function).name, kToFloat, ofOne(function));
   }
+  unary(t, "special_erfcx", kToFloat, ofOne(Math::Erfcx));
+  unary(t, "i0", kToFloat, ofOne(Math::BesselI0));
+  unary(t, "special_i1", kToFloat, ofOne(Math::BesselI1));
+  unary(t, "special_i0e", kToFloat, ofOne(Math::ScaledBesselI0));
+  unary(t, "special_i1e", kToFloat, ofOne(Math::ScaledBesselI1));
+  t.add("polygamma", "n, self", {.refusal = refuseHigherOrders}, polygamma);
   unary(t, "exp", kToFloat, [](Args x) { return x.exponential(x[0]); });
   unary(t, "tanh", kToFloat, [](Args x) { return x.tanh(x[0]); });
   unary(t, "sigmoid", kToFloat, [](Args x) { return x.sigmoid(x[0]); });
@@ -304,7 +320,7 @@ void addComparisons(OpTable& t) {
   t.add("clamp_min clamp_min.Tensor", "self, min", clampBetween(1, -1));
   t.add("clamp_max clamp_max.Tensor", "self, max", clampBetween(-1, 1));
   t.add("where.self where.Scalar where.ScalarSelf where.ScalarOther", "condition, self, other",
-        choose);
+        {.takesFloat8 = true}, choose);
   t.add("masked_fill.Scalar masked_fill.Tensor", "self, mask, value", maskedFill);
 }
 

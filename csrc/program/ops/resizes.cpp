@@ -254,6 +254,7 @@ void padInAnyMode(OpCall& call) {
 }  // namespace
 
 void addResizeOps(OpTable& t) {
+  const OpTraits noFloat8{.takesFloat8 = false};
   t.add("cat", "tensors, dim=0", concatenate);
   t.add("stack", "tensors, dim=0", stack);
   t.add("constant_pad_nd", "self, pad, value=0", [](OpCall& call) { padWithConstant(call, 2); });
@@ -267,9 +268,9 @@ void addResizeOps(OpTable& t) {
     yieldTiled(call, times);
   });
   t.add("repeat_interleave.self_int", "self, repeats, dim=None, output_size=None", interleave);
-  t.add("tril", "self, diagonal=0", triangle([](Term a, Term b) { return a <= b; }));
-  t.add("triu", "self, diagonal=0", triangle([](Term a, Term b) { return a >= b; }));
-  t.add("diff", "self, n=1, dim=-1, prepend=None, append=None", differences);
+  t.add("tril", "self, diagonal=0", noFloat8, triangle([](Term a, Term b) { return a <= b; }));
+  t.add("triu", "self, diagonal=0", noFloat8, triangle([](Term a, Term b) { return a >= b; }));
+  t.add("diff", "self, n=1, dim=-1, prepend=None, append=None", noFloat8, differences);
 
   t.add("slice_scatter", "self, src, dim=0, start=None, end=None, step=1", [](OpCall& call) {
     yieldScattered(call, sourceOf(call), sliceWindow(call, call.tensor(0).shape(), 2));

@@ -153,6 +153,32 @@ void unflatten(OpCall& call) {
   yieldReshaped(call, shape, Copies::Never);
 }
 
+void viewAsDType(OpCall& call) {
+  const ProgramValue self = call.tensor(0);
+  const std::optional<DType> dtype = call.dtype(1);
+  FUSER_SUPPORTED(dtype, "dtype is None");
+  // Such a tensor reaches the kernel as a number, without the bits of a NaN.
+  FUSER_SUPPORTED(!self.onHost, "the tensor is on the CPU");
+  Tensor* view = bitCast(self.tensor, *dtype);
+  const int from = byteSize(self.dtype());
+  const int to = byteSize(*dtype);
+  if (from == to) return call.yieldView(view, self.strides);
+  if (!call.tracksLayouts()) return call.yieldView(view, denseStrides(view->shape()));
+  Shape strides = self.strides;
+  FUSER_SUPPORTED(call.sizes.isEqual(strides.back(), 1), "the last axis is not contiguous");
+  for (int axis = 0; axis + 1 < self.rank(); ++axis) {
+    FUSER_SUPPORTED(call.sizes.isEqual(strides[axis] * from % to, 0),
+                    "the strides allow no such view");
+    strides[axis] = strides[axis] * from / to;
+  }
+  call.yieldView(view, strides);
+}
+
+// A kernel's bool is 0 or 1, and would lose the other bits of its byte.
+const char* refuseBool(const std::vector<Operand>& operands) {
+  return operands[1] == Operand{DType::Bool} ? "does not view as bool" : nullptr;
+}
+
 void narrow(OpCall& call) {
   const ProgramValue self = call.tensor(0);
   Window window{realAxis(call, 1, self.rank()), call.integer(2), call.integer(3)};
@@ -245,6 +271,7 @@ void addReshapes(OpTable& t) {
   const OpTraits maybeView{.role = OpRole::MaybeView};
   t.add("view _unsafe_view", "self, size", kView,
         [](OpCall& call) { yieldReshaped(call, call.integers(1), Copies::Never); });
+  t.add("view.dtype", "self, dtype", {.role = OpRole::View, .refusal = refuseBool}, viewAsDType);
   t.add("view_as", "self, other", kView,
         [](OpCall& call) { yieldReshaped(call, call.tensor(1).shape(), Copies::Never); });
   t.add("reshape", "self, shape", maybeView,

@@ -66,6 +66,7 @@ ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler)
   verifyIfStrict(flat, str("the rewrites of the ", kernel_.scheduler, " scheduler"));
   const auto [read, written] = bytesMoved(flat, Precision::Exact);
   kernel_.bytesMoved = read + written;
+  fusion().keepsNanBits = flat.source->keepsNanBits;
   frame_ = make(DType::Bool, {.kind = OpKind::Constant}, {}, flat.allAxes());
   for (const FlatValue& value : flat.values) {
     Op op = value.op;

@@ -100,7 +100,7 @@ void Recorder::registerKernels() {
   for (const auto& [name, op] : OpTable::instance().all()) {
     if (op.role == OpRole::Scalar || name.starts_with("prims.")) continue;
     // Whether a view is possible depends on strides, which a later call may change.
-    const bool needsStrides = op.shortName() == "view" || op.shortName() == "_unsafe_view";
+    const bool needsStrides = op.name == "aten.view.default" || op.shortName() == "_unsafe_view";
     implement(operatorName(op), needsStrides ? tableOp("aten.reshape.default") : op);
     // pow.Scalar takes a number as its base, but pow_.Scalar as its exponent.
     if (op.role == OpRole::Compute && name != "aten.pow.Scalar") implement(inPlaceName(op), op);

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 import torch_fuser
 from fuzzing.checker import find_failure, shrink
+from fuzzing.conversions import generate_conversions
 from fuzzing.generator import generate
 from fuzzing.integers import generate_integers
 from fuzzing.layers import generate_layer
@@ -23,6 +24,7 @@ kind = parser.add_mutually_exclusive_group()
 for flag, draw, what in [
     ("--layers", generate_layer, "programs shaped like layers"),
     ("--integers", generate_integers, "integer arithmetic on extreme values"),
+    ("--conversions", generate_conversions, "float8, bit casts and special functions too"),
 ]:
     kind.add_argument(flag, dest="draw", action="store_const", const=draw, help=f"draw {what}")
 parser.add_argument("--elements", type=int, default=1 << 14, help="the size of the largest input")

@@ -69,6 +69,7 @@ class Call:
     result: tuple = (0, 1)  # which of how many
     keeps_exact: bool = True  # it computes without rounding where the result can be held
     needs_exact: bool = False  # a rounding of an operand could change the result a lot
+    keeps_dtypes: bool = False  # in float64 it would mean something else
 
     def operands(self):
         return [

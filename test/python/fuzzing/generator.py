@@ -7,6 +7,7 @@ import torch
 
 from fuzzing.case import Call, Case, Input, Ref, Scalar
 from fuzzing.reference import NoReference, Reference
+from torch_fuser._fx.graph.nodes import is_float8
 
 FLOATS = [torch.float32] * 4 + [torch.bfloat16] * 3 + [torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -94,8 +95,12 @@ class Builder:
     def tensors(self):
         return [Ref(n) for n in self.nodes if isinstance(self.value(Ref(n)), torch.Tensor)]
 
+    def operands(self):
+        """The tensors that any rule may take."""
+        return [ref for ref in self.tensors() if not is_float8(self.value(ref).dtype)]
+
     def pick(self):
-        tensors = self.tensors()
+        tensors = self.operands()
         return tensors[-1] if self.chance(0.6) else self.choice(tensors)
 
     def partner(self, x, dtype=None):
@@ -111,7 +116,7 @@ class Builder:
                 and all(a == b or 1 in (a, b) for a, b in pairs)
             )
 
-        if (known := [*filter(suits, self.tensors())]) and self.chance(0.6):
+        if (known := [*filter(suits, self.operands())]) and self.chance(0.6):
             return self.choice(known)
         dims = [1 if self.chance(0.25) else dim for dim in self.dims_of(shape)]
         return self.input(
@@ -407,14 +412,14 @@ def _choose_write(b):
     return b.choice(writes) if writes else None
 
 
-def generate(seed, elements=1 << 14):
+def generate(seed, elements=1 << 14, more_rules=()):
     b = Builder(seed, elements)
     b.input(b.names if b.chance(0.97) else [], b.dtype)
     steps = b.choice([2, 3, 4, 5, 6, 8, 10, 14])
     for _ in range(10 * steps):
         count = len(b.nodes)
         try:
-            b.choice(_RULES)(b, b.pick())
+            b.choice([*_RULES, *more_rules])(b, b.pick())
         except (*EAGER_ERRORS, NoReference):
             b.nodes = dict(list(b.nodes.items())[:count])
             continue

@@ -78,14 +78,18 @@ class Reference:
         is_cast_to_integer = call.op == "_to_copy.default" and not _is_float(eager)
         if is_cast_to_integer and floats and not _fits(floats[0], eager.dtype):
             raise NoReference
-        wide = [
-            call.evaluate({n: v.wide[i] for n, v in operands.items()}, _widen) for i in range(3)
-        ]
+        if call.keeps_dtypes:
+            if any(tensor.isnan().any() for tensor in floats):
+                raise NoReference  # the bits of a computed NaN are not specified
+            wide = [eager.to(_widen(eager.dtype))] * 3
+        else:
+            versions = ({n: v.wide[i] for n, v in operands.items()} for i in range(3))
+            wide = [call.evaluate(version, _widen) for version in versions]
         if _is_float(eager):
             if largest(wide[0]) > (1e4 if eager.dtype == torch.float16 else 1e6):
                 raise NoReference
             # Sums of sixteenths under 2^20 are exact in float32, in any order.
-            exact &= call.keeps_exact and bool(same(wide[0], eager).all())
+            exact &= call.keeps_exact and bool(same(wide[0], eager.double()).all())
             exact &= bool((_magnitudes(eager) * 16 % 1 == 0).all())
             tensors = [v.eager for v in operands.values() if isinstance(v.eager, torch.Tensor)]
             exact &= all(largest(t) < 2048 and _magnitudes(t).sum() < 2**20 for t in tensors)
@@ -121,7 +125,7 @@ class Reference:
             return wide
         plain, *noisy = (version.double() for version in wide)
         if scale is not None:
-            step = torch.finfo(torch.promote_types(eager.dtype, torch.float32)).eps
+            step = torch.finfo(torch.float64 if eager.dtype == torch.float64 else torch.float32).eps
             size = _magnitudes(plain) * max(torch.finfo(eager.dtype).eps, 4 * step)
             size += 4 * step * scale + torch.finfo(eager.dtype).tiny / 1024
             noise = torch.rand(plain.shape, generator=self._generator, dtype=torch.float64) - 0.5

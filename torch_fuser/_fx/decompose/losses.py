@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_fuser._fx.graph.fusibility import refusal
-from torch_fuser._fx.graph.nodes import RESHAPES, argument, aten, numel, value
+from torch_fuser._fx.graph.nodes import RESHAPES, argument, aten, is_float8, numel, value
 from torch_fuser._fx.graph.rewrite import Function, Rewriter, downcast, unrounded, upcast
 
 _FORWARD = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
@@ -110,6 +110,8 @@ def _source(node: Any, axis: int, may_skip_rounding: bool = True) -> Node:
 
     while node.target in _COPIES + RESHAPES and leading(node) == leading(node.args[0]):
         before, after = value(node.args[0]).dtype, value(node).dtype
+        if is_float8(before) or is_float8(after):
+            break
         rounds = torch.promote_types(before, after) != after
         if not before.is_floating_point or (rounds and not may_skip_rounding):
             break

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fuser._fx.graph.nodes import is_float8
+
 # Well above the rounding of a long chain of ops, and well below what a wrong index does.
 _EPSILONS = 16
 
 
+def _epsilon(dtype: torch.dtype) -> float:
+    """A float8 is rounded once, and its own epsilon would let any result pass."""
+    return torch.finfo(torch.bfloat16 if is_float8(dtype) else dtype).eps
+
+
 def epsilon_of(values: Sequence[Any]) -> float:
     dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
-    epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
+    epsilons = [_epsilon(dtype) for dtype in dtypes if dtype.is_floating_point]
     return max([*epsilons, 8 * torch.finfo(torch.float32).eps])
 
 

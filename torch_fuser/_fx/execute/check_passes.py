@@ -46,8 +46,8 @@ def outcome(function: Function, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _nudged(x: Tensor, epsilon: float) -> Tensor:
-    """Moves each element by about a rounding. An expanded tensor cannot be written."""
-    if x.is_floating_point() and 0 not in x.stride():
+    """Moves each element by about a rounding. PyTorch cannot if it is expanded, or float8."""
+    if x.is_floating_point() and x.element_size() > 1 and 0 not in x.stride():
         x.mul_(1 + epsilon * torch.arange(x.numel(), device=x.device).sin().sign().view(x.shape))
     return x
 

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from torch_fuser._fx.graph.buffers import strides_are_seen
-from torch_fuser._fx.graph.nodes import hint, is_dense, is_view, tensors_of
+from torch_fuser._fx.graph.nodes import aten, hint, is_dense, is_float8, is_view, tensors_of
 from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
@@ -31,6 +31,12 @@ def is_reduction(node: Node) -> bool:
     return in_table(node.target) and bool(_table()[str(node.target)]["reduces"])
 
 
+def _takes_float8(target: Any) -> bool:
+    if in_table(target):
+        return bool(_table()[str(target)]["takes_float8"])
+    return target is aten.copy_.default or not isinstance(target, OpOverload)
+
+
 def refusal(node: Node, options: Options) -> str:
     """Why no kernel may compute this node whatever its op is, or "" if one may."""
     if options.exclude and short_name(node.target) in options.exclude:
@@ -42,6 +48,8 @@ def refusal(node: Node, options: Options) -> str:
     for tensor in results + operands:
         if tensor.dtype not in DTYPES:
             return f"{tensor.dtype} is not supported"
+        if is_float8(tensor.dtype) and not _takes_float8(node.target):
+            return "kernels only move and convert float8"
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
             return "only plain strided tensors are supported"
     if not results:

@@ -27,6 +27,10 @@ def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
     result = value(node)
     if isinstance(result, torch.Tensor):
