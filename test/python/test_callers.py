@@ -1,5 +1,6 @@
 """What a caller does around a compiled call, beyond the cases of program_cases/."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from compiling import compiled, random, results_and_gradients
 from declining import allow_declined
 from helpers import assert_fused
 from program_cases.common import default_dtype
+from program_fuzzing.layers import CountedInBackward
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -176,8 +178,15 @@ def test_a_mask_that_is_built_in_place_is_still_left_out(mode, device):
     assert not any(s[-2:] == [6, 6] for event in profile.events() for s in event.input_shapes)
 
 
+def run_backward(loss, compiles_autograd):
+    enable = torch._dynamo.compiled_autograd._enable
+    with enable(compiled) if compiles_autograd else contextlib.nullcontext():
+        loss.backward()
+
+
+@pytest.mark.parametrize("compiles_autograd", [False, True])
 @pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(print)])
-def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, device):
+def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, compiles_autograd, device):
     def function(x):
         hidden = x.sin()
         return hidden, hidden.square().sum()
@@ -191,4 +200,16 @@ def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, device):
     hidden, loss = fused(x)
     watch(hidden)
     with pytest.warns(UserWarning, match="misses the gradient from that graph's own use"):
-        loss.backward()
+        run_backward(loss, compiles_autograd)
+
+
+@pytest.mark.parametrize(("step", "compiles_autograd"), [(1, False), (2, False), (1, True)])
+def test_a_write_in_the_backward_of_an_unused_result_is_warned_about(
+    step, compiles_autograd, device
+):
+    def function(x, calls):
+        return x.sin()[::step], CountedInBackward.apply(x.cos(), calls)
+
+    x, calls = random(8, device=device), torch.zeros((), device=device)
+    with pytest.warns(UserWarning, match="makes all its writes"), assert_fused():
+        run_backward(compiled(function)(x, calls)[0].sum(), compiles_autograd)

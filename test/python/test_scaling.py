@@ -116,7 +116,7 @@ def test_ten_times_the_layers_cost_at_most_twelve_times_as_much(monkeypatch):
 
         return call
 
-    for name in ("remove_identities", "rewrite", "partition", "fuse_graph"):
+    for name in ("rewrite", "partition", "fuse_graph"):
         monkeypatch.setattr(autograd, name, timed(getattr(autograd, name)))
     monkeypatch.setattr(explain, "plan_calls", timed(explain.plan_calls))
     # One layer pays for the imports. Each depth has its own length, and so its own kernels.

@@ -24,7 +24,13 @@ from torch_fuser._fx.graph.nodes import is_expanded, tensors_of
 from torch_fuser._fx.patches.inlining import inlining_ops
 from torch_fuser._fx.patches.upsampling import upsampling_whole
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
-from torch_fuser._fx.training.backward import Backward, accept_unmaterialized, configuring_backward
+from torch_fuser._fx.training.backward import (
+    Backward,
+    accept_unmaterialized,
+    configuring_backward,
+    has_optional_writes,
+    warn_about_writes,
+)
 from torch_fuser._fx.training.check_partition import check_partition
 from torch_fuser._fx.training.inner_results import find_inner_results
 from torch_fuser._fx.training.partition import partition
@@ -101,7 +107,7 @@ class Compilation:
         self._backward = Backward(self._compile_backward)
         self._checks: list[Callable[[Any], None]] = []
         self._returned: int | None = None  # how many of forward's results are not merely saved
-        self._unmaterialized = False
+        self._unmaterialized = self._has_optional_writes = False
         self._inner_results: list[int] = []
         self.written = [False] * len(inputs)
 
@@ -117,7 +123,9 @@ class Compilation:
         finally:
             self._inputs = ()
         if self._unmaterialized or self._has_subclasses or self._inner_results:
-            return configuring_backward(compiled, self._unmaterialized, self._inner_results)
+            return configuring_backward(
+                compiled, self._unmaterialized, self._inner_results, self._has_optional_writes
+            )
         return compiled
 
     def _trace(self, module: Any, guesses_strides: bool) -> Callable[..., Any]:
@@ -145,6 +153,9 @@ class Compilation:
             self._checks += check_partition(joint, forward, backward, self._returned, history)
         if not (options.cuda_graphs or options.offline or self._has_subclasses):
             self._unmaterialized = accept_unmaterialized(backward.graph)
+        self._has_optional_writes = has_optional_writes(backward.graph)
+        if self._has_optional_writes and not (self._unmaterialized or options.offline):
+            warn_about_writes()  # since backward will not see which gradients are missing
         return forward, backward
 
     def _adjust_metadata(self) -> None:

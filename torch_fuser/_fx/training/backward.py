@@ -29,6 +29,20 @@ def _tangents(graph: Graph) -> dict[int, Node]:
     return {index: node for index, node in inputs if node.name.startswith("tangents")}
 
 
+def has_optional_writes(backward: Graph) -> bool:
+    """Whether it makes a write that eager may skip, if the loss leaves out one of the results."""
+    inputs = backward.find_nodes(op="placeholder")
+    return len(_tangents(backward)) > 1 and any(map(is_written, inputs))
+
+
+def warn_about_writes() -> None:
+    warnings.warn(
+        "torch_fuser: a compiled backward makes all its writes, also those that in eager belong "
+        "to a result which the loss does not use.",
+        stacklevel=1,
+    )
+
+
 def _after_inputs(graph: Graph) -> Any:
     return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
 
@@ -97,12 +111,8 @@ class Backward:
                 source = _zeros_like(graph, tangent) if tangent in absent else tangent
                 given.replace_all_uses_with(source)
                 graph.erase_node(given)
-            if missing and any(map(is_written, graph.find_nodes(op="placeholder"))):
-                warnings.warn(
-                    "torch_fuser: a compiled backward makes all its writes, also those that in "
-                    "eager belong to a result which the loss does not use.",
-                    stacklevel=1,
-                )
+            if missing and has_optional_writes(module.graph):
+                warn_about_writes()
             for node in graph.find_nodes(op="placeholder") if self._has_met_hooks else ():
                 node.meta["private"] = False
             # It is compiled on its first run, which may be inside a function that Dynamo traces.
@@ -120,17 +130,31 @@ class Backward:
 
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
-            warn_if_hooked()
+            warn_if_hooked(torch._C._current_autograd_node())
             layouts.restore(inputs)
             return self._variant(gm, tuple(i for i in positions if inputs[i] is None))(inputs)
 
         return boxed(run)
 
 
+def _warn_under_compiled_autograd(function: Any, writes: bool) -> None:
+    """It never calls our backward, but each time it asks the node's function for a cache key."""
+    key_of = function._compiled_autograd_key
+
+    def warning_key(node: Any) -> Any:
+        warn_if_hooked(node)
+        if writes:
+            warn_about_writes()
+        return key_of(node)
+
+    function._compiled_autograd_key = staticmethod(warning_key)
+
+
 def configuring_backward(
-    forward: Callable[..., Any], unmaterialized: bool, inner: list[int]
+    forward: Callable[..., Any], unmaterialized: bool, inner: list[int], writes: bool
 ) -> Callable[..., Any]:
     """Reaches the autograd node that a call makes, which AOTAutograd gives us no other way to."""
+    configured: set[type] = set()
 
     def call(*inputs: Any) -> Any:
         first_node = torch.autograd._get_sequence_nr()
@@ -138,7 +162,11 @@ def configuring_backward(
         tensors = [result for result in results if isinstance(result, torch.Tensor)]
         for node in map(producer_of, tensors):
             if isinstance(node, BackwardCFunction) and node._sequence_nr() >= first_node:
-                node._forward_cls.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
+                function = node._forward_cls  # type: ignore[attr-defined]
+                function.metadata.bw_donated_idxs = []
+                if function not in configured:
+                    configured.add(function)
+                    _warn_under_compiled_autograd(function, writes)
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
                 watch_results(node, [results[index] for index in inner])

@@ -52,9 +52,9 @@ def watch_results(node: Any, results: Sequence[Any]) -> None:
             node.watched.append((weakref.ref(result), result._backward_hooks))
 
 
-def warn_if_hooked() -> None:
-    """For the start of backward."""
-    for result, hooks in getattr(torch._C._current_autograd_node(), "watched", ()):
+def warn_if_hooked(node: Any) -> None:
+    """For the start of that autograd node's backward."""
+    for result, hooks in getattr(node, "watched", ()):
         if hooks or getattr(result(), "retains_grad", False):
             warnings.warn(
                 "torch_fuser: a hook or retain_grad on a result of a compiled graph misses the "
