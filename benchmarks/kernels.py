@@ -2,6 +2,7 @@
 
 python -m benchmarks.kernels
 python -m benchmarks.kernels further
+python -m benchmarks.kernels quantize scatter scan select
 python -m benchmarks.kernels wide 'rope*' --backends fuser --profile --registers
 python -m benchmarks.kernels repeat_then_math --variant TORCH_FUSER_DISABLE=move_repeats
 """
@@ -10,6 +11,7 @@ import statistics
 
 from benchmarks import common, workload_job
 from benchmarks.further_workloads import FURTHER_WORKLOADS
+from benchmarks.wider_workloads import WIDER_WORKLOADS
 from benchmarks.workloads import WORKLOADS, Workload
 from torch_fuser._inspect.measure import format_table
 
@@ -31,7 +33,7 @@ def main() -> None:
     parser = common.new_parser(__doc__)
     workload_job.add_flags(parser)
     flags = common.parse(parser)
-    offered = WORKLOADS + FURTHER_WORKLOADS if flags.names else WORKLOADS
+    offered = WORKLOADS + FURTHER_WORKLOADS + WIDER_WORKLOADS if flags.names else WORKLOADS
     workloads = common.select(flags.names, offered, lambda w: [w.name, w.family])
     record = workload_job.run_workloads(
         workloads, flags, families={w.name: w.family for w in workloads}

@@ -80,7 +80,7 @@ class WorkloadJob(Job):
         torch.manual_seed(1)
         actual = step()
         torch.manual_seed(1)
-        if not measure.are_identical(actual, step()):
+        if self.workload.repeats and not measure.are_identical(actual, step()):
             result["faults"].append("two runs differ")
         eager = _step(self.workload.fn, inputs, step.cotangents)
         if measure.draws_random_numbers(eager, common.find_device()):

@@ -1,10 +1,8 @@
 #include "codegen/printer.h"
 
 #include <array>
-#include <charconv>
-#include <cmath>
-#include <string_view>
 
+#include "codegen/expressions.h"
 #include "codegen/source_writer.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -13,70 +11,6 @@ namespace fuser {
 namespace {
 
 using Kind = Statement::Kind;
-
-// As it lies in memory.
-std::string storedType(Type type) {
-  const std::string_view element = info(type.dtype).deviceName;
-  if (type.tuple == Tuple::None) return std::string(element);
-  return str(info(type.tuple).deviceName, "<", element, ">");
-}
-
-// The same, in a kernel of this fusion.
-std::string storedType(Type type, const Fusion& fusion) {
-  const bool wraps = fusion.keepsNanBits && isNarrowFloat(type.dtype) && !isFloat8(type.dtype);
-  return wraps ? str("WithNanBits<", storedType(type), ">") : storedType(type);
-}
-
-std::string valueType(Type type) { return storedType({computeType(type.dtype), type.tuple}); }
-
-std::string_view reducerName(const Tensor& tensor) { return info(tensor.op.reducer).deviceName; }
-
-// Whether the value may become an integer minimum or maximum, or 16-bit arithmetic, which ptxas can
-// get wrong. See `opaque` in device/intrinsics.cuh.
-bool needsToBeOpaque(const Tensor& tensor) {
-  if (isFloating(tensor.dtype()) || tensor.dtype() == DType::Bool) return false;
-  const bool isNarrow = byteSize(tensor.type) < 4;
-  if (tensor.op.kind == OpKind::Cast) {
-    const Tensor& source = *tensor.operands[0];
-    return isNarrow && !isFloating(source.dtype()) && source.op.kind != OpKind::Constant;
-  }
-  if (tensor.op.kind != OpKind::Math) return false;
-  if (isNarrow) return true;
-  if (tensor.op.math != Math::Where)
-    return contains(std::array{Math::Maximum, Math::Minimum, Math::Abs}, tensor.op.math);
-  const Tensor& condition = *tensor.operands[0];
-  return condition.op.kind != OpKind::Math || !isFloating(condition.operands[0]->dtype());
-}
-
-template <class Float>
-std::string floatLiteral(Float value, const std::string& type) {
-  if (std::isnan(value)) return "nan<" + type + ">()";
-  if (std::isinf(value)) return str(value < 0 ? "(-" : "(", "infinity<", type, ">())");
-  std::array<char, 32> digits{};
-  std::string text(digits.begin(), std::to_chars(digits.begin(), digits.end(), value).ptr);
-  if (text.find_first_of(".e") == std::string::npos) text += ".0";
-  if (type == "float") text += "f";
-  return std::signbit(value) ? "(" + text + ")" : text;
-}
-
-std::string literal(const Number& number, DType dtype) {
-  if (dtype == DType::Bool) return toDouble(number) != 0 ? "true" : "false";
-  if (dtype == DType::Double) return floatLiteral(toDouble(number), "double");
-  if (isFloating(dtype)) {
-    const std::string text = floatLiteral(
-        std::visit([](auto value) { return static_cast<float>(value); }, number), "float");
-    return isNarrowFloat(dtype) ? str("roundTo<", storedType(dtype), ">(", text, ")") : text;
-  }
-  const int64_t whole = std::visit([](auto value) { return static_cast<int64_t>(value); }, number);
-  return str(storedType(dtype), "(", whole == INT64_MIN ? "1ull << 63" : std::to_string(whole),
-             ")");
-}
-
-// After its op: exp_7.
-std::string variable(const Tensor& tensor) {
-  const std::string op = toString(tensor.op);
-  return str(op.substr(0, op.find('<')), "_", tensor.number);
-}
 
 class Printer {
  public:
@@ -98,7 +32,8 @@ class Printer {
     appendAll(parameters, argumentDeclarations_);
     if (crossesCluster_) reducers_ += "  clusterArrive();\n";
     const std::string bits = kernel_.wideIndices ? "int64_t" : "int32_t";
-    return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\nFUSER_KERNEL(",
+    return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\n", definitions_,
+                "FUSER_KERNEL(",
                 kernel_.launched(Parallel::ThreadX) * kernel_.launched(Parallel::ThreadY), ", ",
                 minimumBlocks, ") ", name, "(\n    ", join(parameters, ",\n    "), ") {\n",
                 hardware, reducers_, out_.text().substr(hardware.size()), "}\n"),
@@ -107,16 +42,28 @@ class Printer {
 
  private:
   std::set<std::string> headers() const {
-    std::set<std::string> needed;
-    for (const Tensor* tensor : kernel_.fusion->sorted()) {
+    std::set<std::string> needed = groupHeaders_;
+    std::vector<Tensor*> tensors = kernel_.fusion->sorted();
+    for (const Combiner* combiner : combiners_) appendAll(tensors, combiner->fusion.sorted());
+    for (const Tensor* tensor : tensors) {
       const Op& op = tensor->op;
       if (op.kind == OpKind::Math && !info(op.math).header.empty())
         needed.emplace(info(op.math).header);
-      if (op.kind == OpKind::Reduce || tensor->type.tuple != Tuple::None)
+      if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || tensor->type.tuple != Tuple::None)
         needed.insert("reducers.cuh");
+      if (op.mode != StoreMode::Set) needed.insert("atomics.cuh");
     }
-    if (!reducers_.empty()) needed.insert("group_reduce.cuh");
     return needed;
+  }
+
+  std::string reducerName(const Tensor& tensor) {
+    const Combiner* combiner = tensor.op.combiner.get();
+    if (combiner == nullptr) return std::string(info(tensor.op.reducer).deviceName);
+    const bool isNew = !contains(combiners_, combiner);
+    appendUnique(combiners_, combiner);
+    std::string name = str("Combiner", indexOf(combiners_, combiner));
+    if (isNew) definitions_ += defineReducer(name, *combiner, tensor.type);
+    return name;
   }
 
   void declareHardware() {
@@ -167,6 +114,10 @@ class Printer {
         return guarded(s.operands[0].condition, "prefetch(" + address(s.operands[0]) + ");");
       case Kind::GroupReduce:
         return groupReduce(s);
+      case Kind::GroupScan:
+        return groupScan(s);
+      case Kind::GroupSort:
+        return groupSort(s);
       case Kind::KeepPacked:
         return out_.line("keepPacked(" + variable(*s.target.tensor) + ");");
       case Kind::WaitCopies:
@@ -184,8 +135,9 @@ class Printer {
     constexpr std::array kPragmas = {"FUSER_NO_UNROLL ", "FUSER_UNROLL_SOME ", "FUSER_UNROLL "};
     const char* unroll =
         s.kind == Kind::For ? kPragmas.at(static_cast<size_t>(s.unroll)) : kPragmas.back();
-    out_.open(str(unroll, "for (Index ", name, " = 0; ", name, " < ", out_.index(s.extent), "; ++",
-                  name, ")"));
+    const std::string range = s.descends ? str(out_.index(s.extent - 1), "; ", name, " >= 0; --")
+                                         : str("0; ", name, " < ", out_.index(s.extent), "; ++");
+    out_.open(str(unroll, "for (Index ", name, " = ", range, name, ")"));
     out_.bind(s.index, name);
   }
 
@@ -205,8 +157,11 @@ class Printer {
       return out_.line(str("Packed<", stored, ", ", allocation.elements, "> ", name, ";"));
     const std::string declaration =
         str(valueType(tensor.type), " ", name, "[", allocation.elements, "]");
-    if (tensor.op.kind != OpKind::Reduce) return out_.line(declaration + ";");
-    const std::string identity = str(reducerName(tensor), "::identity<", stored, ">()");
+    if (tensor.op.kind != OpKind::Reduce && !has(tensor.op.kind, kOrdered))
+      return out_.line(declaration + ";");
+    const std::string identity = tensor.op.kind == OpKind::Sort
+                                     ? str("greatest<", stored, ">()")
+                                     : str(reducerName(tensor), "::identity<", stored, ">()");
     if (allocation.elements == 1) return out_.line(str(declaration, " = {", identity, "};"));
     out_.line(declaration + ";");
     out_.line(str("FUSER_UNROLL for (int i = 0; i < ", allocation.elements, "; ++i) ", name,
@@ -256,18 +211,6 @@ class Printer {
                "{})");
   }
 
-  static std::string math(const Tensor& tensor, const std::vector<std::string>& operands) {
-    const Math function = tensor.op.math;
-    if (function == Math::Where) return str(operands[0], " ? ", operands[1], " : ", operands[2]);
-    static const std::map<Math, std::string> kInfix = {
-        {Math::Add, " + "}, {Math::Sub, " - "}, {Math::Mul, " * "}, {Math::Div, " / "}};
-    if (isFloating(tensor.dtype())) {
-      if (function == Math::Neg) return "-" + operands[0];
-      if (kInfix.contains(function)) return join(operands, kInfix.at(function));
-    }
-    return str(info(function).name, "(", join(operands), ")");
-  }
-
   // The right-hand side. For a reduction, what is added.
   std::string value(const Statement& s) {
     const Tensor& tensor = *s.target.tensor;
@@ -278,21 +221,10 @@ class Printer {
       case OpKind::Iota:
         return out_.index(s.formulas[0]);
       case OpKind::Math:
-        return math(tensor, operands);
-      case OpKind::Cast: {
-        std::string converted = operands[0];
-        if (valueType(tensor.type) != valueType(s.operands[0].tensor->type)) {
-          converted = str("convert<", valueType(tensor.type), ">(", converted, ")");
-        }
-        return isNarrowFloat(tensor.dtype())
-                   ? str("roundTo<", storedType(tensor.type, tensor.fusion), ">(", converted, ")")
-                   : converted;
-      }
+      case OpKind::Cast:
       case OpKind::BitCast:
-        return str("reinterpret<", storedType(tensor.type, tensor.fusion), ", ",
-                   storedType(tensor.op.source, tensor.fusion), ">(", operands[0], ")");
       case OpKind::Field:
-        return str(operands[0], ".field", tensor.op.position);
+        return pointwise(tensor, operands);
       case OpKind::CheckIndex: {
         const std::string extent = out_.index(s.formulas[0]);
         return str("checkIndex(", operands[0], ", ", extent, ", ", out_.index(s.formulas[1]), ")");
@@ -304,7 +236,11 @@ class Printer {
           text += str(out_.index(s.formulas[i]), " ? ", operands[i], " : ");
         return text + literal(tensor.op.value, tensor.dtype());
       }
+      case OpKind::Scan:
+        if (tensor.op.expr != 0) operands.pop_back();
+        return join(operands);
       case OpKind::Reduce:
+      case OpKind::Sort:
       case OpKind::Copy:
       case OpKind::Permute:
       case OpKind::Unsqueeze:
@@ -317,6 +253,7 @@ class Printer {
       case OpKind::Write:
       case OpKind::Partials:
         return join(operands);
+      case OpKind::Scatter:
       case OpKind::Input:
       case OpKind::Constant:
       case OpKind::Argument:
@@ -328,12 +265,15 @@ class Printer {
   void assign(const Statement& s) {
     const TensorIndex& target = s.target;
     const Tensor& tensor = *target.tensor;
-    const std::string right = needsToBeOpaque(tensor) ? str("opaque(", value(s), ")") : value(s);
+    const std::string right = protect(tensor, value(s));
+    if (tensor.op.kind == OpKind::Scan && s.formulas[0] != 0) {
+      guarded(s.formulas[0], str(reducerName(tensor), "::add(", element(target), ", ",
+                                 read(s.operands.back()), ");"));
+    }
     std::string text;
     if (tensor.memory != Memory::Local) {
-      text = str(tensor.op.mode == StoreMode::Add ? "storeAdd(" : "store(", address(target), ", ",
-                 right, ");");
-    } else if (tensor.op.kind == OpKind::Reduce) {
+      text = str(info(tensor.op.mode).deviceName, "(", address(target), ", ", right, ");");
+    } else if (tensor.op.kind == OpKind::Reduce || tensor.op.kind == OpKind::Scan) {
       text = str(reducerName(tensor), "::add(", element(target), ", ", right, ");");
     } else if (kernel_.allocations.at(&tensor).packed) {
       text = str(variable(tensor), ".set(", out_.index(target.index), ", ", right, ");");
@@ -367,20 +307,41 @@ class Printer {
     out_.line(str(staged, "[", out_.index(s.index), "] = ", right, ";"));
     out_.close();
     out_.line(reduces ? str(reducerName(tensor), "::add(", element(s.target), ", ", staged, ");")
-                      : str("storeVector<", s.extent, ">(", address(s.target), ", ", staged, ");"));
+                      : str(info(tensor.op.mode).deviceName, "Vector<", s.extent, ">(",
+                            address(s.target), ", ", staged, ");"));
+  }
+
+  // The type of the statement's group, whose work is in that header.
+  std::string threadGroup(const Statement& s, const char* header) {
+    groupHeaders_.insert({"thread_group.cuh", header});
+    crossesCluster_ |= s.group.acrossCluster;
+    const auto flag = [](bool value) { return value ? "true" : "false"; };
+    return str("ThreadGroup<", kernel_.launched(Parallel::ThreadX), ", ",
+               kernel_.launched(Parallel::ThreadY), ", ", flag(s.group.alongX), ", ",
+               flag(s.group.alongY), ", ",
+               s.group.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">");
+  }
+
+  void groupScan(const Statement& s) {
+    const Tensor& tensor = *s.target.tensor;
+    const std::string site = out_.freshName("");
+    reducers_ += str("  GroupScan<", reducerName(tensor), ", ", storedType(tensor.type), ", ",
+                     threadGroup(s, "group_scan.cuh"), ", ", site, ", ", s.extent, ", ", s.width,
+                     ", ", tensor.op.reverse ? "true" : "false", "> groupScan", site, ";\n");
+    out_.line(str("groupScan", site, "(", variable(tensor), ");"));
+  }
+
+  void groupSort(const Statement& s) {
+    const Tensor& tensor = *s.target.tensor;
+    out_.line(str("groupSort<", threadGroup(s, "group_sort.cuh"), ", ", toString(tensor.op.value),
+                  ">(", variable(tensor), ");"));
   }
 
   void groupReduce(const Statement& s) {
     const Tensor& first = *s.operands[0].tensor;
     const std::string site = out_.freshName("");
-    const auto flag = [](bool value) { return value ? "true" : "false"; };
-    reducers_ +=
-        str("  GroupReduce<", reducerName(first), ", ", storedType(first.type), ", ThreadGroup<",
-            kernel_.launched(Parallel::ThreadX), ", ", kernel_.launched(Parallel::ThreadY), ", ",
-            flag(s.group.alongX), ", ", flag(s.group.alongY), ", ",
-            s.group.acrossCluster ? kernel_.launched(Parallel::Cluster) : 1, ">, ", site,
-            "> groupReduce", site, ";\n");
-    crossesCluster_ |= s.group.acrossCluster;
+    reducers_ += str("  GroupReduce<", reducerName(first), ", ", storedType(first.type), ", ",
+                     threadGroup(s, "group_reduce.cuh"), ", ", site, "> groupReduce", site, ";\n");
     if (s.operands.size() == 1)
       return out_.line(str("groupReduce", site, "(", variable(first), ");"));
     out_.line(str(
@@ -397,7 +358,10 @@ class Printer {
   std::vector<bool> read_;
   std::vector<int> arguments_;
   std::vector<std::string> argumentDeclarations_;
-  std::string reducers_;
+  std::string reducers_;     // the objects that work across threads
+  std::string definitions_;  // of the combiners
+  std::vector<const Combiner*> combiners_;
+  std::set<std::string> groupHeaders_;
   bool crossesCluster_ = false;
   bool copies_ = false;
 };

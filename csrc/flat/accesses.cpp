@@ -20,16 +20,24 @@ bool inSameRows(const Expr& first, const Expr& second, const Expr& innermostAxis
          std::abs(gap.constant()) <= innermostAxis.limit().value_or(1).range().low - 1;
 }
 
+// As the store of a row's first few elements is, or of its last.
+bool isSparse(const FlatFusion& flat, const FlatStore& store) {
+  return store.mask != 1 && store.indices.empty() && store.mode == StoreMode::Set &&
+         flat.source->sizes.isLess(2 * product(flat.source->buffers[store.buffer].sizes),
+                                   flat.volume(store.axes));
+}
+
 }  // namespace
 
 std::vector<Access> accessesOf(const FlatFusion& flat) {
   std::vector<Access> accesses;
   const auto add = [&](Access access) {
     const Buffer& buffer = flat.source->buffers[access.buffer];
-    access.isFull =
-        (access.axes & flat.values[access.value].axes) == flat.allAxes() && !access.isIndirect;
+    const bool isAtomic = access.isStore() && flat.stores[access.store].mode != StoreMode::Set;
+    access.isFull = (access.axes & flat.values[access.value].axes) == flat.allAxes() &&
+                    !access.isIndirect && !isAtomic && !access.isSparse;
     int64_t elements = flat.estimate(access.axes);
-    if (!access.isStore())
+    if (!access.isStore() || access.isSparse)
       elements = std::min(elements, flat.source->sizes.atMost(product(buffer.sizes)));
     access.bytes = elements * byteSize(buffer.type);
     accesses.push_back(std::move(access));
@@ -52,7 +60,9 @@ std::vector<Access> accessesOf(const FlatFusion& flat) {
          .address = store.address,
          .axes = store.axes,
          .isMasked = store.mask != 1,
-         .isIndirect = !store.indices.empty()});
+         .isIndirect = !store.indices.empty(),
+         .isSparse = isSparse(flat, store),
+         .takesVectors = storesVectors(store.mode, flat.source->buffers[store.buffer].type)});
   }
   return accesses;
 }
@@ -81,8 +91,9 @@ BytesMoved bytesMoved(const FlatFusion& flat, Precision precision) {
     moved.read = moved.read + minimum(elements, most) * byteSize(buffer.type);
   }
   for (const FlatStore& store : flat.stores) {
-    moved.written = moved.written + measure(flat.volume(store.axes)) * store.splitFactor *
-                                        byteSize(flat.source->buffers[store.buffer].type);
+    const Buffer& buffer = flat.source->buffers[store.buffer];
+    const Expr elements = isSparse(flat, store) ? product(buffer.sizes) : flat.volume(store.axes);
+    moved.written = moved.written + measure(elements) * store.splitFactor * byteSize(buffer.type);
   }
   return moved;
 }

@@ -15,8 +15,10 @@ struct Access {
   AxisSet axes = 0;
   bool isMasked = false;
   bool isIndirect = false;  // it depends on data: a gather or a scatter
+  bool isSparse = false;    // a store whose mask leaves most elements out
+  bool takesVectors = true;
   // It has an element of its own for each point of the kernel's axes: it is neither broadcast nor
-  // indirect. Only such an access can go through a tile of shared memory.
+  // indirect, and no atomic. Only such an access can go through a tile of shared memory.
   bool isFull = false;
   int64_t bytes = 0;  // an estimate, if sizes are symbolic
 

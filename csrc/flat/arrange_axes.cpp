@@ -73,8 +73,8 @@ bool canJoin(const FlatFusion& flat, int outer, int inner) {
     return whole(store.axes) && contiguous(store.address) && linear(store.mask);
   };
   const auto valueAllows = [&](const FlatValue& value) {
-    return whole(value.axes) && whole(value.reduced) && linear(value.op.expr) &&
-           linear(value.op.condition);
+    return whole(value.axes) && whole(value.reduced) && whole(value.ordered) &&
+           linear(value.op.expr) && linear(value.op.condition);
   };
   return std::ranges::all_of(flat.stores, storeAllows) &&
          std::ranges::all_of(flat.values, valueAllows);

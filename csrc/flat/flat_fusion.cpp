@@ -23,8 +23,12 @@ void FlatStore::renumber(const std::function<int(int)>& numberOf) {
 
 AxisSet FlatFusion::reducedAxes() const {
   AxisSet reduced = 0;
-  for (const FlatValue& value : values) reduced |= value.reduced;
+  for (const FlatValue& value : values) reduced |= value.reduced | value.ordered;
   return reduced;
+}
+
+bool FlatFusion::has(OpKind kind) const {
+  return std::ranges::any_of(values, [&](const FlatValue& value) { return value.op.kind == kind; });
 }
 
 Expr FlatFusion::volume(AxisSet set) const {
@@ -93,6 +97,7 @@ void FlatFusion::replaceAxes(const Indices& newAxes, const Indices& oldAsNew,
     replace(value.op.condition);
     value.axes = carry(value.axes);
     value.reduced = carry(value.reduced);
+    value.ordered = carry(value.ordered);
   }
   for (FlatStore& store : stores) {
     replace(store.address);

@@ -37,6 +37,7 @@ struct FlatValue {
   AxisSet axes = 0;     // that it varies along
   AxisSet reduced = 0;  // of a Reduce
   int statement = -1;
+  AxisSet ordered = 0;  // of a Scan or a Sort: its one axis, which is among `axes` too
 };
 
 // The mirror of a Read: at each point of `axes` where `mask` holds, the value goes to `address`.
@@ -65,7 +66,9 @@ struct FlatFusion {
   std::vector<FlatStore> stores;
 
   AxisSet allAxes() const { return only(static_cast<int>(axes.size())) - 1; }
+  // Those whose elements meet: in a reduction, a scan or a sort.
   AxisSet reducedAxes() const;
+  bool has(OpKind kind) const;
   // The axes that lie inside all of these.
   AxisSet inside(AxisSet set) const { return allAxes() & ~(only(std::bit_width(set)) - 1); }
   Expr extent(int axis) const { return axes[axis].limit().value_or(1); }

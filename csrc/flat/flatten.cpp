@@ -1,5 +1,6 @@
 #include "flat/flatten.h"
 
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -79,7 +80,9 @@ class Flattener {
     for (int i = 0; i < count(at); ++i) {
       if (store.tensor->extent(i) == 1) at[i] = 0;
     }
-    int value = valueOf({store.tensor, at});
+    const Tensor& tensor = *store.tensor;
+    const bool scatters = tensor.op.kind == OpKind::Write;
+    int value = valueOf({scatters ? tensor.operands[0] : &tensor, at});
     // A store rounds by itself.
     const FlatValue& last = flat_.values[value];
     if (last.op.kind == OpKind::Cast && isNarrowFloat(last.type.dtype) &&
@@ -87,8 +90,90 @@ class Flattener {
         flat_.values[last.operands[0]].type == DType::Float) {
       value = last.operands[0];
     }
-    const Expr address = addressOf(store.layout, at);
-    flat_.stores.push_back({value, store.layout.buffer, address, flat_.axesOf(address)});
+    FlatStore result{value, store.layout.buffer};
+    result.address = addressOf(store.layout, scatters ? destination(tensor, at, result) : at);
+    result.axes = scatters ? axesOf(at) : flat_.axesOf(result.address);
+    if (tensor.op.kind == OpKind::Sort && toDouble(tensor.op.value) > 0) {
+      result.mask = less(at[tensor.op.position], std::get<int64_t>(tensor.op.value));
+      result.axes = axesOf(at);
+    }
+    flat_.stores.push_back(std::move(result));
+  }
+
+  AxisSet axesOf(const Indices& indices) const {
+    AxisSet axes = 0;
+    for (const Expr& index : indices) axes |= flat_.axesOf(index);
+    return axes;
+  }
+
+  // The indices that a scatter's element goes to. Those that depend on data become the store's.
+  Indices destination(const Tensor& write, const Indices& at, FlatStore& store) {
+    store.mode = write.op.mode;
+    // They have been checked. An index into an axis of extent 1 must still be.
+    const Expr limit = flat_.source->buffers[store.buffer].span() + 1;
+    Indices indices;
+    for (const Tensor* operand : write.operands | std::views::drop(1)) {
+      const int value = valueOf({operand, at});
+      const Op& op = flat_.values[value].op;
+      if (op.kind == OpKind::Iota) {
+        indices.push_back(op.expr);
+        continue;
+      }
+      indices.push_back(Expr::index(str("to", indices.size()), limit));
+      store.indices.push_back(value);
+      store.symbols.push_back(indices.back());
+    }
+    return indices;
+  }
+
+  // The kernel axis that a scan or a sort runs along, and whether it runs against it. The use may
+  // be flipped, shifted or cut short, so long as that axis has the first element.
+  std::pair<int, bool> orderedAxis(const IndexedUse& use) const {
+    const char* const kElsewhere = "a scan's or a sort's result is needed in another order";
+    const Tensor& tensor = *use.tensor;
+    Indices others = use.at;
+    const Expr index = std::exchange(others[tensor.op.position], 0);
+    const AxisSet axes = flat_.axesOf(index);
+    FUSER_REFUSE_UNLESS(std::popcount(axes) == 1 && (axes & axesOf(others)) == 0, kElsewhere);
+    for (const Expr& each : use.at) {
+      visit(each, [&](const Expr& part) {
+        FUSER_REFUSE_UNLESS(part.isConstant() || !valueOfSymbol_.contains(part), kElsewhere);
+      });
+    }
+    const int axis = members(axes)[0];
+    const Expr start = substitute(index, {flat_.axes[axis]}, {0});
+    const bool reverse = index == start - flat_.axes[axis];
+    Sizes& sizes = flat_.source->sizes;
+    FUSER_REFUSE_UNLESS(reverse || index == start + flat_.axes[axis], kElsewhere);
+    FUSER_REFUSE_UNLESS(!sizes.isLess(0, reverse ? start - flat_.extent(axis) + 1 : start),
+                        kElsewhere);
+    FUSER_REFUSE_UNLESS(tensor.op.kind == OpKind::Scan ||
+                            (index == flat_.axes[axis] &&
+                             sizes.isEqual(flat_.extent(axis), tensor.extent(tensor.op.position))),
+                        "what follows a sort needs only some of a row");
+    return {axis, reverse};
+  }
+
+  // A scan or a sort needs its operand wherever that has an element, whatever its own use needs.
+  static Expr isInside(const IndexedUse& use) {
+    Expr inside = 1;
+    for (int i = 0; i < count(use.at) && use.mask != 1; ++i)
+      inside = both(inside, inRange(use.at[i], use.tensor->extent(i)));
+    return inside;
+  }
+
+  int ordered(const IndexedUse& use, const std::vector<int>& operands) {
+    FUSER_REFUSE_UNLESS(!operands.empty(), "a scan's or a sort's result is masked out");
+    const auto [axis, reverse] = orderedAxis(use);
+    FlatValue value{.op = use.tensor->op,
+                    .type = use.tensor->type,
+                    .operands = operands,
+                    .axes = axesOf(use.at),
+                    .ordered = only(axis)};
+    value.op.reverse = reverse;
+    value.op.position = 0;
+    value.op.condition = isInside(use);
+    return builder_.add(std::move(value));
   }
 
   int valueOf(const IndexedUse& first) {
@@ -125,7 +210,9 @@ class Flattener {
       ++pending.visited;
       const bool reduces = tensor->op.kind == OpKind::Reduce;
       Element element = operandElement(*tensor, operand, reduces ? mapping_.of(tensor) : at);
-      const Expr within = reduces ? 1 : both(mask, element.exists);
+      const Expr within = reduces                          ? 1
+                          : has(tensor->op.kind, kOrdered) ? isInside(pending.use)
+                                                           : both(mask, element.exists);
       if (within == 0) continue;
       if (gathers && operand == 0) pointAt(*tensor, pending.values, element.indices);
       for (const Expr& index : element.indices) {
@@ -171,6 +258,9 @@ class Flattener {
         return cast(*tensor, operands[0]);
       case OpKind::Reduce:
         return reduction(*tensor, at, operands);
+      case OpKind::Scan:
+      case OpKind::Sort:
+        return ordered(pending.use, operands);
       case OpKind::Pad:
       case OpKind::Cat:
         return choose(*tensor, pending);
@@ -191,6 +281,7 @@ class Flattener {
       case OpKind::Slice:
         return operands[0];  // they have changed only the indices
       case OpKind::Input:
+      case OpKind::Scatter:
       case OpKind::Read:
       case OpKind::Write:
       case OpKind::Partials:
@@ -312,6 +403,23 @@ std::vector<const Tensor*> subgraphOf(const std::vector<Store>& stores,
   return subgraph;
 }
 
+// The axis of a scan or a sort must stay whole, so it is left out of them.
+std::vector<Expr> formulasToRefine(const FlatFusion& flat) {
+  Indices whole;
+  for (const FlatValue& value : flat.values) {
+    for (const int axis : members(value.ordered)) appendUnique(whole, flat.axes[axis]);
+  }
+  std::vector<Expr> formulas;
+  for (const FlatValue& value : flat.values) {
+    for (const Expr& formula : {value.op.expr, value.op.condition}) {
+      if (formula.isConstant()) continue;
+      formulas.push_back(whole.empty() ? formula
+                                       : substitute(formula, whole, Indices(whole.size(), 0)));
+    }
+  }
+  return formulas;
+}
+
 }  // namespace
 
 FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const BufferLookup& bufferOf,
@@ -332,11 +440,7 @@ FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Buffe
   do {
     mapping.requireOneToOne();
     flat = Flattener(fusion, stores, bufferOf, mapping, mostUses).take();
-    formulas.clear();
-    for (const FlatValue& value : flat.values) {
-      if (!value.op.expr.isConstant()) formulas.push_back(value.op.expr);
-      if (!value.op.condition.isConstant()) formulas.push_back(value.op.condition);
-    }
+    formulas = formulasToRefine(flat);
   } while (mapping.refine(formulas));
 
   std::unordered_set<int> buffers;

@@ -112,7 +112,7 @@ class BranchMerger {
       const FlatValue& value = flat_.values[next];
       masked_.push_back(value.op.kind == OpKind::Read
                             ? value.op.condition != 1
-                            : value.reduced == 0 &&
+                            : (value.reduced | value.ordered) == 0 &&
                                   std::ranges::any_of(value.operands, [&](int operand) {
                                     return masked_[operand];
                                   }));

@@ -23,11 +23,12 @@ std::string toString(const FlatFusion& flat) {
     if (!value.op.symbols.empty()) text += str(" as ", join(value.op.symbols));
     if (value.buffer >= 0) text += str(" from buffer ", value.buffer);
     if (value.reduced != 0) text += str(" over ", axes(value.reduced));
+    if (value.ordered != 0) text += str(" along ", axes(value.ordered));
     text += "\n";
   }
   for (const FlatStore& store : flat.stores) {
-    text += str(store.mode == StoreMode::Add ? "add v" : "store v", store.value, axes(store.axes),
-                " to buffer ", store.buffer, " at ", store.address);
+    text += str(info(store.mode).name, " v", store.value, axes(store.axes), " to buffer ",
+                store.buffer, " at ", store.address);
     if (store.mask != 1) text += str(" if ", store.mask);
     if (!store.indices.empty())
       text += str(" with ", names(store.indices), " as ", join(store.symbols));

@@ -12,7 +12,8 @@ uint64_t bitsOf(const Number& number) { return std::bit_cast<uint64_t>(toDouble(
 
 bool sameValue(const FlatValue& a, const FlatValue& b) {
   return a.op == b.op && bitsOf(a.op.value) == bitsOf(b.op.value) && a.type == b.type &&
-         a.operands == b.operands && a.buffer == b.buffer && a.reduced == b.reduced;
+         a.operands == b.operands && a.buffer == b.buffer && a.reduced == b.reduced &&
+         a.ordered == b.ordered && (a.ordered == 0 || a.axes == b.axes);
 }
 
 }  // namespace
@@ -22,7 +23,9 @@ bool isPositiveZero(const Number& number) { return bitsOf(number) == 0; }
 int ValueBuilder::add(FlatValue value) {
   size_t hash =
       value.op.expr.hash() + value.op.condition.hash() + value.buffer + bitsOf(value.op.value);
-  value.axes = flat_.axesOf(value.op.expr) | flat_.axesOf(value.op.condition);
+  // A scan or a sort keeps the axes that it is given, even if its operands lack them.
+  if (value.ordered == 0) value.axes = 0;
+  value.axes |= flat_.axesOf(value.op.expr) | flat_.axesOf(value.op.condition);
   for (const int operand : value.operands) {
     value.axes |= flat_.values[operand].axes;
     hash = hash * 31 + operand;

@@ -71,6 +71,8 @@ class Verifier {
     require((used & ~own) == 0, "varies along an axis that it does not list");
     require((value.axes & value.reduced) == 0, "keeps an axis that it reduces");
     require(value.reduced == 0 || op.kind == OpKind::Reduce, "reduces, but is no reduction");
+    require(std::popcount(value.ordered & value.axes) == (has(op.kind, kOrdered) ? 1 : 0),
+            "must be a scan or a sort along one of its axes, or have no such axis");
     require(value.buffer < 0 || op.kind == OpKind::Read, "has a buffer, but is no load");
     require(hasRightType(value), "has the wrong type");
   }
@@ -116,6 +118,16 @@ class Verifier {
         const Type from = first(type.tuple == Tuple::Indexed && !merges ? 2 : 1);
         return type == Type(from.dtype, info(op.reducer).tuple) && (!merges || from == type);
       }
+      case OpKind::Scan: {
+        const int elements = count(value.operands) - (op.expr == 0 ? 0 : 1);
+        if (elements < 1 || (op.expr != 0 && typeOf(value.operands.back()) != type)) return false;
+        const Type from = typeOf(value.operands[0]);
+        if (from.tuple != Tuple::None) return elements == 1 && from == type;
+        const int fields = op.combiner ? info(type.tuple).fields - 1 : 1;
+        return from.dtype == type.dtype && elements == (type.tuple == Tuple::Indexed ? 2 : fields);
+      }
+      case OpKind::Sort:
+        return first(1) == type && (type == DType::Int32 || type == DType::Int64);
       case OpKind::Input:
       case OpKind::Permute:
       case OpKind::Unsqueeze:
@@ -126,6 +138,7 @@ class Verifier {
       case OpKind::Pad:
       case OpKind::Cat:
       case OpKind::Gather:
+      case OpKind::Scatter:
       case OpKind::Write:
       case OpKind::Partials:
         break;
@@ -144,9 +157,8 @@ class Verifier {
     require(
         store.splitFactor == 1 || (store.splitFactor > 1 && flat_.values[store.value].reduced != 0),
         "has partial results, but no reduction");
-    if (store.mode == StoreMode::Add) {
-      require(type.tuple == Tuple::None && byteSize(type) >= 4, "adds a type that has no atomic");
-    } else if (store.indices.empty()) {
+    require(canStore(store.mode, type), "updates a type that has no atomic");
+    if (store.mode == StoreMode::Set && store.indices.empty()) {
       require((store.axes & ~flat_.axesOf(store.address) & ~flat_.axesOf(store.mask)) == 0,
               "sets one address from all along an axis");
     }

@@ -19,6 +19,8 @@ constexpr OpKindInfo kKinds[] = {
     {OpKind::Field, "field", kFlat},
     {OpKind::CheckIndex, "check", kFlat},
     {OpKind::Reduce, "reduce", kFlat},
+    {OpKind::Scan, "scan", kFlat | kOrdered},
+    {OpKind::Sort, "sort", kFlat | kOrdered},
     {OpKind::Copy, "copy", kAnyView | kRearranges | kFlat},
     {OpKind::Permute, "permute", kAnyView | kRearranges},
     {OpKind::Unsqueeze, "unsqueeze", kAnyView | kRearranges},
@@ -29,6 +31,7 @@ constexpr OpKindInfo kKinds[] = {
     {OpKind::Pad, "pad", kMoves | kResizes},
     {OpKind::Cat, "cat", kMoves | kResizes},
     {OpKind::Gather, "gather", kMoves | kCopies},
+    {OpKind::Scatter, "scatter", kMoves},
     {OpKind::Read, "read", kMoves | kCopies | kFlat},
     {OpKind::Write, "write", kMoves | kCopies | kWrites},
     {OpKind::Partials, "partials", kMoves | kCopies | kWrites},
@@ -47,11 +50,33 @@ constexpr ReducerInfo kReducers[] = {
 };
 static_assert(hasEveryRow<kReducers, &ReducerInfo::reducer>());
 
+constexpr StoreModeInfo kStoreModes[] = {
+    {StoreMode::Set, "store", "store"},
+    {StoreMode::Add, "add_to", "storeAdd"},
+    {StoreMode::Mul, "multiply", "storeMul"},
+    {StoreMode::Max, "raise", "storeMax"},
+};
+static_assert(hasEveryRow<kStoreModes, &StoreModeInfo::mode>());
+
 }  // namespace
 
 const OpKindInfo& info(OpKind kind) { return kKinds[static_cast<size_t>(kind)]; }
 const ReducerInfo& info(Reducer reducer) { return kReducers[static_cast<size_t>(reducer)]; }
 std::span<const ReducerInfo> allReducers() { return kReducers; }
+
+const StoreModeInfo& info(StoreMode mode) { return kStoreModes[static_cast<size_t>(mode)]; }
+
+bool canStore(StoreMode mode, Type type) {
+  if (mode == StoreMode::Set) return true;
+  if (type.tuple != Tuple::None) return false;
+  if (!isFloating(type.dtype)) return byteSize(type) >= 4;
+  return mode != StoreMode::Max && byteSize(type) >= (mode == StoreMode::Add ? 2 : 4);
+}
+
+bool storesVectors(StoreMode mode, Type type) {
+  return mode == StoreMode::Set ||
+         (mode == StoreMode::Add && computeType(type.dtype) == DType::Float);
+}
 
 std::string toString(const Op& op) {
   const std::string_view kind = info(op.kind).name;
@@ -60,9 +85,14 @@ std::string toString(const Op& op) {
       return std::string(info(op.math).name);
     case OpKind::Reduce:
       return std::string(info(op.reducer).name);
+    case OpKind::Scan:
+      return str(op.reverse ? "reverse_" : "", "scan<",
+                 op.combiner ? "combiner" : info(op.reducer).name,
+                 op.condition == 1 ? "" : str(" if ", op.condition), ">");
     case OpKind::Cast:
       return op.optional ? "optional_cast" : "cast";
     case OpKind::Constant:
+    case OpKind::Sort:
     case OpKind::Pad:
       return str(kind, "<", toString(op.value), ">");
     case OpKind::Argument:
@@ -74,7 +104,7 @@ std::string toString(const Op& op) {
     case OpKind::Read:
     case OpKind::Write:
     case OpKind::Partials:
-      return str(op.mode == StoreMode::Add ? "add_to" : kind, "<", op.expr,
+      return str(op.mode == StoreMode::Set ? kind : info(op.mode).name, "<", op.expr,
                  op.condition == 1 ? "" : str(" if ", op.condition), ">");
     case OpKind::Input:
     case OpKind::BitCast:
@@ -86,6 +116,7 @@ std::string toString(const Op& op) {
     case OpKind::Reshape:
     case OpKind::Slice:
     case OpKind::Gather:
+    case OpKind::Scatter:
       break;
   }
   return std::string(kind);

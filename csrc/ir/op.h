@@ -4,6 +4,7 @@
 // it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,6 +27,13 @@ enum class OpKind : uint8_t {
   Field,       // the field of a tuple at `position`
   CheckIndex,  // the operand; the kernel fails if `condition` holds and it is not in [0, `expr`)
   Reduce,      // over the logical axes of kind Reduction, which consumers see as broadcasts
+  // Each element is the reduction of those up to it along the axis at `position`, or with `reverse`
+  // of those from it on. Elements where `condition` fails are left out. Unless `expr` is 0, one
+  // more operand is a state, which is taken in before the element where `expr` holds.
+  Scan,
+  // Integers in ascending order along the axis at `position`, those where `condition` fails last.
+  // If `value` is above 0, only that many are defined.
+  Sort,
   Copy,
   Permute,
   Unsqueeze,
@@ -36,13 +44,16 @@ enum class OpKind : uint8_t {
   Pad,      // `value` outside the operand
   Cat,      // along the axis at `position`
   Gather,   // operand 0, with the other operands as its indices on the axes that `axes` omits
+  Scatter,  // operand 0, after the stores of operand 1, which is a Write
   Read,     // operand 0 at the address `expr` where `condition` holds, else zero
-  Write,    // operand 0 goes to the address `expr` where `condition` holds, as `mode` says
+  // Operand 0 goes to the address `expr` where `condition` holds, as `mode` says. In a Scatter it
+  // goes to the element whose indices are the other operands.
+  Write,
   Partials  // a Write of each block's partial result of a reduction, along a new last axis
 };
 
 // These combine with |.
-enum OpTrait : uint8_t {
+enum OpTrait : uint16_t {
   kLeaf = 1,         // it is there without being computed
   kMoves = 2,        // it does no arithmetic
   kCopies = 4,       // each of its elements is one of operand 0
@@ -50,7 +61,8 @@ enum OpTrait : uint8_t {
   kRearranges = 16,  // and it has each of them exactly once
   kResizes = 32,     // it cuts or extends the axis at `position`
   kWrites = 64,      // it is a store with its own address
-  kFlat = 128        // the flat IR may hold it
+  kFlat = 128,       // the flat IR may hold it
+  kOrdered = 256     // it keeps the axis at `position`, and needs all of it in one thread group
 };
 
 struct OpKindInfo {
@@ -78,13 +90,27 @@ struct ReducerInfo {
 const ReducerInfo& info(Reducer reducer);
 std::span<const ReducerInfo> allReducers();
 
-enum class StoreMode : uint8_t { Set, Add };  // adding is atomic
+// All but Set are atomic. Max takes only integers.
+enum class StoreMode : uint8_t { Set, Add, Mul, Max };
+struct StoreModeInfo {
+  StoreMode mode;
+  std::string_view name;
+  std::string_view deviceName;  // in codegen/device/memory.cuh or atomics.cuh
+};
+const StoreModeInfo& info(StoreMode mode);
+// Whether a store of that mode can go to memory of that type, and whether in vectors.
+bool canStore(StoreMode mode, Type type);
+bool storesVectors(StoreMode mode, Type type);
+
+struct Combiner;
 
 // What is computed, apart from the operands. A kind uses only the fields that its comment names.
 struct Op {
   OpKind kind = OpKind::Copy;
   Math math = Math::Add;
   Reducer reducer = Reducer::Sum;
+  std::shared_ptr<const Combiner> combiner;  // of a Scan, in place of its reducer
+  bool reverse = false;
   StoreMode mode = StoreMode::Set;
   DType source = DType::Float;
   Number value = false;

@@ -47,6 +47,25 @@ Tensor* checkIndex(Tensor* index, const Expr& extent);
 Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes);
 Tensor* field(Tensor* tuple, int position);
 
+// ---- Scans and sorts. Their axis must be longer than 1.
+
+// Types are as for a reduction, but of equal elements ArgMax and ArgMin take the last, and give its
+// position negated.
+Tensor* scan(Reducer reducer, Tensor* tensor, int axis);
+// The fields have one shape and one dtype. The result is a tuple of them.
+Tensor* scan(std::shared_ptr<const Combiner> combiner, const std::vector<Tensor*>& fields,
+             int axis);
+
+// The longest axis that one block sorts, and how many can be taken from a longer one.
+constexpr int64_t kLongestSort = 4096;
+constexpr int64_t kMostSelected = 256;
+// The least `wanted` of int32 or int64 keys, in ascending order.
+Tensor* smallest(Tensor* keys, int axis, const Expr& wanted);
+// An int32 or int64 that is ordered as the elements are, with -0 below 0. A NaN becomes the key of
+// the positive quiet one, above infinity. `fromKey` gives the element back, in its compute type.
+Tensor* toKey(Tensor* tensor);
+Tensor* fromKey(Tensor* key, DType dtype);
+
 // ---- Movement
 
 Tensor* copy(Tensor* tensor);
@@ -76,6 +95,10 @@ struct GatherAxis {
 };
 // embedding(w[V, D], ids[B]) is gather(w, {B, D}, {{.index = ids as [B, 1]}, {.axis = 1}}).
 Tensor* gather(Tensor* source, const Shape& shape, const std::vector<GatherAxis>& axes);
+
+// `base`, with each element of `source` stored in the one at its indices. Those are given as for a
+// gather from `base` that has the shape of `source`. The dtypes are equal, and suit the mode.
+Tensor* scatter(Tensor* base, Tensor* source, const std::vector<GatherAxis>& axes, StoreMode mode);
 
 bool isEmpty(const Tensor* tensor);
 

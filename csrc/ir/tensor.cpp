@@ -197,6 +197,7 @@ std::vector<int> rootAxes(const Tensor& consumer, int operand) {
   std::vector<int> axes(consumer.operands[operand]->rank());
   std::iota(axes.begin(), axes.end(), 0);
   if (consumer.op.kind == OpKind::Cat) axes[consumer.op.position] = -1;
+  if (consumer.op.kind == OpKind::Scatter && operand == 1) std::ranges::fill(axes, -1);
   return axes;
 }
 

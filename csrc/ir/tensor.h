@@ -47,6 +47,9 @@ class Tensor {
   // A load that asks the L2 cache for what the next iteration of its outermost serial loop will
   // read.
   bool prefetches = false;
+  // Of a scan or a sort: the positions of the loops along its axis, from the one with the longest
+  // steps to the one with the shortest.
+  std::vector<int> orderedLoops;
 
   DType dtype() const { return type.dtype; }
   int rank() const { return static_cast<int>(logical.size()); }
@@ -85,7 +88,7 @@ class Tensor {
 };
 
 // For each logical axis of the operand, the consumer's root axis that it is or meets, or -1: an
-// axis that is squeezed, gathered or concatenated along has none.
+// axis that is squeezed, gathered, scattered or concatenated along has none.
 std::vector<int> rootAxes(const Tensor& consumer, int operand);
 
 // What is left over when one domain of a tensor is derived from another.

@@ -57,7 +57,12 @@ enum class Tuple : uint8_t {
   None,
   Moments,  // mean, sum of squared deviations, count
   MaxSum,   // maximum, sum of exp(x - maximum)
-  Indexed   // value, int64 position
+  Indexed,  // value, int64 position
+  // What a Combiner takes: so many fields, and one more that is 0 if they stand for no element.
+  Single,
+  Pair,
+  Triple,
+  Quadruple
 };
 
 struct TupleInfo {

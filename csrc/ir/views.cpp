@@ -253,4 +253,22 @@ Tensor* gather(Tensor* source, const Shape& shape, const std::vector<GatherAxis>
   return result;
 }
 
+Tensor* scatter(Tensor* base, Tensor* source, const std::vector<GatherAxis>& axes, StoreMode mode) {
+  Fusion& fusion = base->fusion;
+  FUSER_CHECK(count(axes) == base->rank(), "scatter: ", base->name(), " has ", base->rank(),
+              " axes, but ", axes.size(), " are addressed");
+  FUSER_CHECK(source->type == base->type && canStore(mode, base->type), "scatter: it cannot ",
+              info(mode).name, " ", toString(base->type), " with ", toString(source->type));
+  if (isEmpty(source)) return base;
+  FUSER_SUPPORTED(!isEmpty(base), "a scatter to an empty tensor");
+  const Shape shape = source->shape();
+  std::vector<Tensor*> operands = {source};
+  for (const GatherAxis& each : axes) {
+    const auto ownIndex = [&](const std::vector<Expr>& at) { return at.at(each.axis); };
+    operands.push_back(each.index ? expand(each.index, shape) : iota(fusion, shape, ownIndex));
+  }
+  Tensor* write = fusion.make(base->type, {.kind = OpKind::Write, .mode = mode}, operands, shape);
+  return fusion.make(base->type, {.kind = OpKind::Scatter}, {base, write}, base->shape());
+}
+
 }  // namespace fuser

@@ -15,6 +15,10 @@ bool isPrivateTo(const Tensor& tensor, const Loop& loop, int depth) {
   return isBlock(loop.parallel) || depth < tensor.inlinePosition;
 }
 
+bool waitsForGroup(const Tensor& tensor) {
+  return tensor.op.kind == OpKind::Reduce || has(tensor.op.kind, kOrdered);
+}
+
 std::string axisOf(const Tensor& tensor, int depth) {
   return str("axis ", depth, " of ", tensor.name(), ", ", toString(*tensor.loop[depth]));
 }
@@ -33,7 +37,7 @@ AccessLowering::AccessLowering(const LoopPromotion& promotion, Indexer& indexer,
                     axisOf(*tensor, i), ", has the same parallel type as its axis ", j);
       }
     }
-    const bool reduces = tensor->op.kind == OpKind::Reduce;
+    const bool reduces = waitsForGroup(*tensor);
     FUSER_CHECK(!reduces || tensor->memory == Memory::Local, tensor->name(),
                 " is a reduction, so it must be in registers: cache it to put it elsewhere");
     if (tensor->memory == Memory::Global) continue;
@@ -101,7 +105,8 @@ ThreadGroup AccessLowering::groupOf(const Tensor& reduction) const {
   const Nest& nest = promotion_.nest(reduction);
   ThreadGroup group;
   for (int i = 0; i < count(nest.ids); ++i) {
-    if (!nest.ids[i]->isReduction() || nest.loops[i]->isTrivial()) continue;
+    const bool isAlong = nest.ids[i]->isReduction() || contains(reduction.orderedLoops, i);
+    if (!isAlong || nest.loops[i]->isTrivial()) continue;
     group.alongX |= nest.loops[i]->parallel == Parallel::ThreadX;
     group.alongY |= nest.loops[i]->parallel == Parallel::ThreadY;
     group.acrossCluster |= nest.loops[i]->parallel == Parallel::Cluster;
@@ -132,6 +137,9 @@ TensorIndex AccessLowering::target(const Tensor& tensor, const Expr& predicate,
     access.condition = both(predicate, isFirstCopy(tensor));
   } else if (!tensor.allocation.empty()) {
     access.condition = predicate;
+  } else if (has(tensor.op.kind, kOrdered)) {
+    access.condition =
+        both(predicate, substitute(tensor.op.condition, tensor.op.symbols, symbolValues));
   } else if (tensor.op.kind == OpKind::Reduce) {
     // An element that is past the end, or visited again, must not count. A whole row that is past
     // the end may: nobody reads its result.
@@ -182,10 +190,9 @@ void AccessLowering::requireReachable(const Tensor& consumer, const Tensor& prod
   }
   if (crosses) crossing_.insert(&producer);
   // What waits for other threads happens where the tensor is allocated, after all its loops.
-  FUSER_CHECK(
-      deepestShared <= producer.inlinePosition || (!crosses && producer.op.kind != OpKind::Reduce),
-      consumer.name(), " needs ", producer.name(), " complete, but runs inside ",
-      axisOf(producer, producer.inlinePosition));
+  FUSER_CHECK(deepestShared <= producer.inlinePosition || (!crosses && !waitsForGroup(producer)),
+              consumer.name(), " needs ", producer.name(), " complete, but runs inside ",
+              axisOf(producer, producer.inlinePosition));
 }
 
 TensorIndex AccessLowering::read(const Tensor& consumer, const Tensor& producer,
@@ -260,7 +267,7 @@ std::vector<Statement> AccessLowering::assign(const Tensor& tensor, const Expr& 
         assignment.formulas.push_back(element.exists);
     }
   }
-  if (op.kind == OpKind::Iota) assignment.formulas = {formula(op.expr)};
+  if (op.kind == OpKind::Iota || op.kind == OpKind::Scan) assignment.formulas = {formula(op.expr)};
   if (op.kind == OpKind::CheckIndex)
     assignment.formulas = {op.expr, both(predicate, formula(op.condition))};
   statements.push_back(std::move(assignment));

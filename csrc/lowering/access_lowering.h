@@ -20,7 +20,7 @@ class AccessLowering {
   // Whether some thread reads from this shared tensor what another wrote. Known once its consumers
   // have been assigned.
   bool crossesThreads(const Tensor& tensor) const { return crossing_.contains(&tensor); }
-  // The reduced axes that are spread over threads.
+  // The reduced, scanned or sorted axes that are spread over threads.
   ThreadGroup groupOf(const Tensor& reduction) const;
 
  private:

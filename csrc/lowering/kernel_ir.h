@@ -29,7 +29,7 @@ struct ThreadGroup {
 
 struct Statement {
   enum class Kind : uint8_t {
-    For,           // `index` from 0 to `extent`, over `body`
+    For,           // `index` from 0 to `extent`, over `body`, or back if `descends`
     If,            // `condition`, `body`, `otherwise`
     Declare,       // the registers of `target`
     Bind,          // the symbol `index` stands for the value of the operand from here on
@@ -38,6 +38,8 @@ struct Statement {
     AssignVector,  // an Assign for each `index` below `extent`, stored or accumulated at once
     Prefetch,      // of the operand
     GroupReduce,   // each of `operands`, across `group`
+    GroupScan,     // the registers of `target`, across `group`, in runs of `extent` elements
+    GroupSort,     // likewise
     KeepPacked,    // `target`
     WaitCopies,
     Barrier,
@@ -49,13 +51,15 @@ struct Statement {
   TensorIndex target;
   std::vector<TensorIndex> operands;
   // Pad and Cat: whether each operand has the element. Iota: the value. CheckIndex: the extent, and
-  // whether to check.
+  // whether to check. Scan: whether it takes in its last operand.
   std::vector<Expr> formulas;
   Expr index;
   Expr extent;
   Expr condition = 1;
   Unroll unroll = Unroll::Never;
+  bool descends = false;
   ThreadGroup group;
+  int64_t width = 1;  // of a GroupScan: the columns that a thread scans side by side
   std::vector<Statement> body;
   std::vector<Statement> otherwise;
 };

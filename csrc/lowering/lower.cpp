@@ -47,7 +47,8 @@ bool needsWideIndices(const Fusion& fusion) {
 }
 
 bool waitsForOthers(const Statement& statement) {
-  return statement.kind == Kind::GroupReduce || statement.kind == Kind::Barrier;
+  return contains(std::array{Kind::GroupReduce, Kind::GroupScan, Kind::GroupSort, Kind::Barrier},
+                  statement.kind);
 }
 
 bool readsShared(const Statement& statement) {
@@ -219,6 +220,9 @@ class Lowering {
       }
       std::ranges::move(bodies[i], std::back_inserter(result));
       groupReduce(own, result);
+      for (const Tensor* tensor : own) {
+        if (has(tensor->op.kind, kOrdered)) result.push_back(scanOrSort(*tensor));
+      }
     }
     return result;
   }
@@ -272,6 +276,37 @@ class Lowering {
     }
   }
 
+  // A thread holds [chunks][run][width] elements. Those of a run are neighbours along the axis, and
+  // the other threads' runs lie between two chunks.
+  Statement scanOrSort(const Tensor& tensor) const {
+    int64_t held = 1;
+    int64_t run = 1;
+    for (const int depth : tensor.orderedLoops) {
+      const Loop& loop = *promotion_.nest(tensor).loops[depth];
+      if (loop.isTrivial()) continue;
+      if (isHardware(loop.parallel)) {
+        run = 1;
+      } else if (depth >= tensor.inlinePosition) {
+        held *= loop.promotion->extent.constant();
+        run *= loop.promotion->extent.constant();
+      }
+    }
+    return {.kind = tensor.op.kind == OpKind::Scan ? Kind::GroupScan : Kind::GroupSort,
+            .target = {&tensor},
+            .extent = run,
+            .group = accesses_.groupOf(tensor),
+            .width = kernel_.allocations.at(&tensor).elements / held};
+  }
+
+  // Whether it is the loop over the steps of a reverse scan.
+  bool descends(const Child& child) const {
+    return std::ranges::any_of(child.tensors, [&](const Tensor* tensor) {
+      const int depth = indexOf(promotion_.nest(*tensor).loops, child.loop);
+      return tensor->op.reverse && depth < tensor->inlinePosition &&
+             contains(tensor->orderedLoops, depth);
+    });
+  }
+
   Statements body(const Child& child, const Context& context) {
     if (child.loop == nullptr) {
       const Tensor& tensor = *child.tensors[0];
@@ -313,6 +348,7 @@ class Lowering {
     Statement result{.kind = Kind::For,
                      .index = indexer_.index(loop),
                      .extent = loop.promotion->extent,
+                     .descends = descends(child),
                      .body = std::move(statements)};
     const bool asked = loop.parallel == Parallel::Unroll || loop.parallel == Parallel::Vectorize;
     const bool needed = anyStatement(

@@ -33,7 +33,7 @@ Widening widen(const Statement& assignment, const Expr& element, const KernelIr&
                               !dependsOn(target.index, element);
     return {takesVectors ? static_cast<int>(element.range().high + 1) : 1, false, true};
   }
-  if (tensor.op.mode == StoreMode::Add) return {};
+  if (!storesVectors(tensor.op.mode, tensor.type)) return {};
   const int targetWidth = widthOf(target, element, kernel);
   if (!has(tensor.op.kind, kCopies) || assignment.operands[0].tensor->memory == Memory::Local ||
       assignment.operands[0].tensor->type != tensor.type) {

@@ -47,6 +47,10 @@ class OpCall {
   bool tracksLayouts() const { return tracksLayouts_; }
   int resultCount() const { return count(statement_.results); }
 
+  bool isUsed(int result) const {
+    return statement_.results.at(result) != Program::Statement::kUnused;
+  }
+
   // ---- Operands
 
   // The position of the parameter with this name, or -1.

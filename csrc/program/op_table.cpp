@@ -37,19 +37,23 @@ std::string OpDefinition::shortName() const {
 
 OpTable::OpTable() {
   constexpr bool kReduces = true;
-  const Family families[] = {{"pointwise", addPointwiseOps},
-                             {"activation", addActivationOps},
-                             {.name = "cast", .addOps = addCastOps, .takesFloat8 = true},
-                             {.name = "view", .addOps = addViewOps, .takesFloat8 = true},
-                             {.name = "resize", .addOps = addResizeOps, .takesFloat8 = true},
-                             {"reduction", addReductionOps, kReduces},
-                             {"softmax", addSoftmaxOps, kReduces},
-                             {"normalization", addNormalizationOps, kReduces},
-                             {"loss", addLossOps, kReduces},
-                             {.name = "indexing", .addOps = addIndexingOps, .takesFloat8 = true},
-                             {.name = "factory", .addOps = addFactoryOps, .takesFloat8 = true},
-                             {"random", addRandomOps},
-                             {.name = "scalar", .addOps = addScalarOps, .takesFloat8 = true}};
+  const Family families[] = {
+      {"pointwise", addPointwiseOps},
+      {"activation", addActivationOps},
+      {.name = "cast", .addOps = addCastOps, .takesFloat8 = true},
+      {.name = "view", .addOps = addViewOps, .takesFloat8 = true},
+      {.name = "resize", .addOps = addResizeOps, .takesFloat8 = true},
+      {"reduction", addReductionOps, kReduces},
+      {.name = "scan", .addOps = addScanOps, .reduces = true, .isOnlyForFx = true},
+      {.name = "sort", .addOps = addSortOps, .reduces = true, .isOnlyForFx = true},
+      {.name = "scatter", .addOps = addScatterOps, .reduces = true, .isOnlyForFx = true},
+      {"softmax", addSoftmaxOps, kReduces},
+      {"normalization", addNormalizationOps, kReduces},
+      {"loss", addLossOps, kReduces},
+      {.name = "indexing", .addOps = addIndexingOps, .takesFloat8 = true},
+      {.name = "factory", .addOps = addFactoryOps, .takesFloat8 = true},
+      {"random", addRandomOps},
+      {.name = "scalar", .addOps = addScalarOps, .takesFloat8 = true}};
   for (const Family& family : families) {
     family_ = family;
     family.addOps(*this);
@@ -71,6 +75,7 @@ void OpTable::add(std::string_view names, std::string_view parameters, const OpT
                   .updates = traits.updates,
                   .reduces = traits.reduces.value_or(family_.reduces),
                   .takesFloat8 = traits.takesFloat8.value_or(family_.takesFloat8),
+                  .isOnlyForFx = family_.isOnlyForFx,
                   .translation = translation};
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {
@@ -82,6 +87,11 @@ void OpTable::add(std::string_view names, std::string_view parameters, const OpT
 const OpDefinition* OpTable::find(std::string_view name) const {
   const auto found = ops_.find(name);
   return found == ops_.end() ? nullptr : &found->second;
+}
+
+const OpDefinition* OpTable::findForScript(std::string_view name) const {
+  const OpDefinition* op = find(name);
+  return op && !op->isOnlyForFx ? op : nullptr;
 }
 
 std::vector<Operand> bindOperands(const OpDefinition& op, std::vector<Operand> positional,

@@ -48,6 +48,8 @@ struct OpDefinition {
   Updates updates = nullptr;
   bool reduces = false;      // some call of it has a reduction
   bool takesFloat8 = false;  // as an operand or a result
+  // Whether kernels should take it depends on sizes or settings, for which only FX has guards.
+  bool isOnlyForFx = false;
   Translation translation;
 
   std::vector<int> updated(const std::vector<Operand>& operands) const {
@@ -84,6 +86,8 @@ class OpTable {
 
   // Null if there is none.
   const OpDefinition* find(std::string_view name) const;
+  // The same, among those that the TorchScript front end fuses.
+  const OpDefinition* findForScript(std::string_view name) const;
   const auto& all() const { return ops_; }
 
  private:
@@ -94,6 +98,7 @@ class OpTable {
     void (*addOps)(OpTable&) = nullptr;
     bool reduces = false;
     bool takesFloat8 = false;
+    bool isOnlyForFx = false;
   };
   Family family_;  // of the ops being added
   std::map<std::string, OpDefinition, std::less<>> ops_;
@@ -120,7 +125,10 @@ void addRandomOps(OpTable& table);
 void addReductionOps(OpTable& table);
 void addResizeOps(OpTable& table);
 void addScalarOps(OpTable& table);
+void addScanOps(OpTable& table);
+void addScatterOps(OpTable& table);
 void addSoftmaxOps(OpTable& table);
+void addSortOps(OpTable& table);
 void addViewOps(OpTable& table);
 
 }  // namespace fuser

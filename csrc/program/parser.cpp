@@ -234,4 +234,9 @@ Program parseProgram(std::string_view text) {
   return Parser(text).parse();
 }
 
+Program parseInlineProgram(std::string text) {
+  std::ranges::replace(text, ';', '\n');
+  return parseProgram(text);
+}
+
 }  // namespace fuser

@@ -94,6 +94,8 @@ struct Program {
 
 // Throws a UserError with the line and column of the first fault.
 Program parseProgram(std::string_view text);
+// The same for a program inside a string of another, whose lines end in semicolons.
+Program parseInlineProgram(std::string text);
 // Text that parses to the same program.
 std::string toString(const Program& program);
 std::string toString(const Operand& operand);

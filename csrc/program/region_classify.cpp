@@ -116,7 +116,8 @@ class Classifier {
         (expected != OpDefinition::kList && expected != count(node.results))) {
       return "its results are not taken apart";
     }
-    if (facts.op->shortName() == "index" && hasMask(facts.operands[1])) {
+    const bool indexes = node.op == "aten.index.Tensor" || node.op == "aten.index_put.default";
+    if (indexes && hasMask(facts.operands[1])) {
       return "a mask as an index gives a size that depends on the data";
     }
     if (node.op == "aten.view.dtype" && regroupsMemory(node, facts)) {
@@ -134,7 +135,12 @@ class Classifier {
     if (!from || !to || byteSize(*from) == byteSize(*to)) return false;
     const int producer = facts_.producers[facts_.bases[facts.reads[0]]];
     const bool isInMemory = producer < 0 || !facts_.nodes[producer].reason.empty();
-    return isInMemory && !(isFloating(*to) && byteSize(*to) == 2);
+    // A region cannot take a tensor that it writes to under a second name.
+    const Operand base{Operand::Value{facts_.bases[facts.reads[0]]}};
+    const bool isWritten = std::ranges::any_of(graph_.nodes, [&](const OpGraph::Node& other) {
+      return isWrite(other) && !other.operands.empty() && other.operands[0] == base;
+    });
+    return isInMemory && !isWritten && !(isFloating(*to) && byteSize(*to) == 2);
   }
 
   bool hasMask(const Operand& indices) const {

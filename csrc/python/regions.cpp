@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "ir/ops.h"
 #include "program/op_table.h"
 #include "python/bindings.h"
 
@@ -122,6 +123,8 @@ void bindRegions(py::module_& module) {
   module.def("supported_ops", supportedOps);
   module.def("op_traits", opTraits);
   module.def("supported_dtypes", supportedDTypes);
+  module.attr("LONGEST_SORT") = kLongestSort;
+  module.attr("MOST_SELECTED") = kMostSelected;
 }
 
 const Bindings kBindings(bindRegions);

@@ -1,4 +1,4 @@
-// Reductions over outer axes, and normalizations over them.
+// Reductions and scans over outer axes, and normalizations over them.
 //
 //   [columns: blocks, threads x] [rows: split, threads y, steps, unroll] [columns: vector]
 //
@@ -8,11 +8,13 @@
 #include "scheduler/tools/reductions.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
+#include "support/error.h"
 
 namespace fuser {
 namespace {
 
 constexpr int64_t kThreads = 512;
+constexpr int64_t kScanThreads = 256;  // each reads the totals of all warps, and has many registers
 // For each thread:
 constexpr int64_t kStreamedBytes = 64;
 constexpr int64_t kShortColumn = 8;
@@ -29,19 +31,46 @@ struct ColumnShape {
   bool streams = true;
 };
 
+// The loops down a column.
+struct DownLoops {
+  Id* thread = nullptr;
+  Id* steps = nullptr;
+  Id* unroll = nullptr;
+};
+
+// Threads take turns at the rows. For a scan each takes a run of them, and exchanges one total.
+DownLoops splitRows(Reference& loops, Id* rows, const ColumnShape& shape, bool scans) {
+  const auto ifPersistent = [&](int64_t outer) {
+    return shape.streams ? std::nullopt : std::optional(outer);
+  };
+  DownLoops down;
+  if (scans) {
+    std::tie(down.thread, down.unroll) =
+        loops.split(rows, shape.unroll, ifPersistent(shape.threadsY));
+    if (shape.streams) std::tie(down.steps, down.thread) = loops.split(down.thread, shape.threadsY);
+  } else {
+    std::tie(down.unroll, down.thread) =
+        loops.split(rows, shape.threadsY, ifPersistent(shape.unroll));
+    if (shape.streams) std::tie(down.steps, down.unroll) = loops.split(down.unroll, shape.unroll);
+  }
+  return down;
+}
+
 ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
   const Reductions reductions = analyzeReductions(whole);
   std::vector<int> persistent = shape.streams ? std::vector<int>{} : fullLoads(whole);
   const FlatFusion flat = recomputeEachPass(whole, reductions, persistent, Memory::Local);
-  ScheduleBuilder builder(flat, reductions.passes > 1 ? "outer normalization" : "outer reduction");
+  ScheduleBuilder builder(flat, reductions.scans()      ? "outer scan"
+                                : reductions.passes > 1 ? "outer normalization"
+                                                        : "outer reduction");
   Reference loops = builder.reference();
-  const auto [vectors, element] = loops.split(loops.merge(reductions.kept(flat)), shape.vector);
+  Domain columns;
+  for (const int axis : members(reductions.kept(flat))) columns.push_back(loops.merge(only(axis)));
+  const auto [vectors, element] =
+      loops.splitVectors(columns, shape.vector, movesWholeRows(flat, shape.vector));
   const auto [block, thread] = loops.split(vectors, shape.threadsX);
-  const auto [iterations, rowThread] =
-      loops.split(loops.merge(reductions.main), shape.threadsY,
-                  shape.streams ? std::nullopt : std::optional(shape.unroll));
-  const auto [steps, unroll] = shape.streams ? loops.split(iterations, shape.unroll)
-                                             : std::pair<Id*, Id*>{nullptr, iterations};
+  const auto [rowThread, steps, unroll] =
+      splitRows(loops, loops.merge(reductions.main), shape, reductions.scans());
   const auto [step, partial] = loops.split(steps, shape.splitFactor);
   loops.order({{block, Parallel::BlockX},
                {thread, Parallel::ThreadX},
@@ -52,6 +81,7 @@ ScheduledKernel schedule(const FlatFusion& whole, const ColumnShape& shape) {
                {element}});
   loops.applyTo(builder.tensors());
   placePartials(builder, loops, partial);
+  builder.orderAlong(loops, {step, rowThread, unroll}, {unroll, element});
   std::vector<Tensor*> early = shape.streams ? builder.loads() : std::vector<Tensor*>{};
   for (const int value : persistent) early.push_back(builder.value(value));
   loops.mark(early, unroll, Parallel::Unroll);
@@ -70,30 +100,34 @@ class ColumnPlanner {
         vectorBytes_(loadedBytes()),
         vectors_(ceilDiv(flat.estimate(reductions.kept(flat)), shape_.vector)),
         rows_(flat.estimate(reductions.main)),
-        threads_(std::min<int64_t>(kThreads, device.threadsPerBlock)),
+        threads_(std::min<int64_t>(reductions.scans() ? kScanThreads : kThreads,
+                                   device.threadsPerBlock)),
         line_(std::min<int64_t>(powerOfTwoAtLeast(vectors_), shape_.vector == 1 ? 16 : 8)) {}
 
   Proposal plan(SecondKernel second) {
     chooseTile();
     const int64_t wantedBlocks = residentThreads(device_) / 2 / threads_;
     const bool fewTiles = tiles() * 2 <= wantedBlocks;
-    const bool maySplit = reductions_.broadcastBack == 0 && second == SecondKernel::Allowed;
+    const bool maySplit =
+        reductions_.broadcastBack == 0 && !reductions_.scans() && second == SecondKernel::Allowed;
     // Without a second kernel, a block of the largest size needs this many steps.
     const int64_t loneSteps = ceilDiv(rows_ * line_, device_.threadsPerBlock * shape_.unroll);
     const bool tooSlowAlone =
         loneSteps > 4 || static_cast<double>(traffic_.bytes()) > 2 * launchCost(device_);
     if (maySplit && tooSlowAlone && fewTiles && steps() >= 4) {
       shape_.splitFactor = std::min(wantedBlocks / tiles(), steps() / 2);
-    } else if (fewTiles || reductions_.passes > 1) {
+    } else if (fewTiles || wantsToPersist()) {
       narrowTile();
     }
     const int64_t each = ceilDiv(rows_, shape_.threadsY);
     const int64_t room =
         kPersistentBytes * kThreads / std::max(shape_.threadsX * shape_.threadsY, kThreads);
-    if (reductions_.passes > 1 && each <= kMostPersistent && each * vectorBytes_ <= room) {
+    if (wantsToPersist() && each <= kMostPersistent && each * heldBytes() <= room) {
       shape_.streams = false;
       shape_.unroll = each;
     }
+    FUSER_REFUSE_UNLESS(!shape_.streams || !reductions_.scansBothWays(),
+                        "a column is too long to scan both ways");
     return {cost(),
             [shape = shape_, axes = reductions_.main, &device = device_](const FlatFusion& taken) {
               return scheduleWithPartials(
@@ -103,12 +137,17 @@ class ColumnPlanner {
   }
 
  private:
+  bool wantsToPersist() const { return reductions_.passes > 1 || reductions_.scansBothWays(); }
+  // For each vector: its loads, or if they are more, the states of its scans.
+  int64_t heldBytes() const {
+    return std::max(vectorBytes_, scannedBytes(flat_) * shape_.vector / 2);
+  }
   int64_t tiles() const { return ceilDiv(vectors_, shape_.threadsX); }
   int64_t steps() const { return ceilDiv(rows_, shape_.threadsY * shape_.unroll); }
 
   // Each element of the vector has accumulators of its own.
   int chooseVector() const {
-    int64_t stateBytes = 0;
+    int64_t stateBytes = 2 * scannedBytes(flat_);
     for (const FlatValue& value : flat_.values) {
       if (value.reduced != 0) stateBytes += byteSize(value.type);
     }
@@ -135,13 +174,19 @@ class ColumnPlanner {
 
   void chooseTile() {
     const int64_t bytes = rows_ <= kShortColumn ? kShortColumnBytes : kStreamedBytes;
-    shape_.unroll = std::min({timesWithin(bytes, vectorBytes_), kShortColumn, rows_});
+    shape_.unroll =
+        std::min({timesWithin(reductions_.scans() ? kStreamedBytes * 3 / 2 : bytes, heldBytes()),
+                  kShortColumn, rows_});
     // The widest, up to a warp, that leaves few threads idle past the last column.
     shape_.threadsX = std::min<int64_t>(powerOfTwoAtLeast(vectors_), kWarpSize);
     while (shape_.threadsX > line_ && roundUp(vectors_, shape_.threadsX) * 8 > vectors_ * 9)
       shape_.threadsX /= 2;
     // Where there are columns enough for every thread, short ones are not shared at all.
-    if (rows_ > kShortColumn || vectors_ < residentThreads(device_)) fillBlock(threads_);
+    // Nor are those of a scan, whose threads would wait for each other at each step.
+    const bool shares = reductions_.scans() && !wantsToPersist()
+                            ? vectors_ < residentThreads(device_) / 8
+                            : rows_ > kShortColumn || vectors_ < residentThreads(device_);
+    if (shares) fillBlock(threads_);
     // Short columns need few threads each, so the block takes more of them.
     shape_.threadsX = std::max(
         shape_.threadsX, std::min(threads_ / 4 / shape_.threadsY, powerOfTwoAtLeast(vectors_)));
@@ -152,14 +197,15 @@ class ColumnPlanner {
   void narrowTile() {
     const auto wantsDepth = [&] {
       const bool tooLongToPersist =
-          reductions_.passes > 1 &&
-          rows_ > shape_.threadsY * timesWithin(kPersistentBytes / 2, vectorBytes_);
+          wantsToPersist() &&
+          rows_ > shape_.threadsY * timesWithin(kPersistentBytes / 2, heldBytes());
       return steps() > 1 && (tiles() < device_.multiprocessors || tooLongToPersist);
     };
     while (wantsDepth() && shape_.threadsX > line_) {
       shape_.threadsX /= 2;
       fillBlock(threads_);
     }
+    if (reductions_.scans() && !wantsToPersist()) return;
     for (int64_t threads = threads_ * 2; wantsDepth() && threads <= device_.threadsPerBlock;
          threads *= 2)
       fillBlock(threads);
@@ -172,6 +218,8 @@ class ColumnPlanner {
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads),
                          .inFlight = static_cast<double>(inFlight),
                          .blocks = static_cast<double>(tiles() * shape_.splitFactor)};
+    // No load of a scan is on its way while its threads wait for each other and store.
+    if (reductions_.scans() && shape_.threadsY > 1) usage.inFlight /= 2;
     // No load of a tile is on its way while it makes passes over a small tensor, such as the
     // weights of a weighted sum.
     const auto repeats = [&](const FlatValue& value) { return isRepeatedReduction(flat_, value); };

@@ -137,7 +137,8 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
     const Domain rowAndColumn = {loops.merge(Domain(axes.begin(), axes.end() - 1)), axes.back()};
     if (!contains(rowAndColumn, nullptr)) axes = loops.derive(*shape.align, rowAndColumn);
   }
-  const auto [vectors, element] = loops.split(loops.merge(axes), shape.vector);
+  const auto [vectors, element] =
+      loops.splitVectors(axes, shape.vector, !shape.align && movesWholeRows(flat, shape.vector));
   auto [block, thread] = loops.split(vectors, shape.threads);
   if (shape.unrolled == 0) std::tie(block, unroll) = loops.split(block, shape.unroll);
   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {unroll}, {element}});

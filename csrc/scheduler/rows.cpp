@@ -1,4 +1,4 @@
-// Reductions along the innermost axis, and normalizations over it.
+// Reductions and scans along the innermost axis, and normalizations over it.
 //
 // A row that is needed once streams through a block, or through many if there are few rows. A
 // normalization keeps its row in a persistent buffer: the registers of a block or of a cluster if
@@ -45,12 +45,15 @@ class RowPlanner {
     if (shape_.staging) {
       coverStagedRow();
       shape_.scheduler = needsAgain ? "normalization" : "reduction";
-    } else if (needsAgain && persist()) {
+    } else if ((needsAgain || reductions_.scansBothWays()) && persist()) {
       shape_.scheduler = "normalization";
     } else {
-      stream(reductions_.broadcastBack == 0 && nested_ == 1 && second == SecondKernel::Allowed);
+      FUSER_REFUSE_UNLESS(!reductions_.scansBothWays(), "a row is too long to scan both ways");
+      stream(reductions_.broadcastBack == 0 && nested_ == 1 && !reductions_.scans() &&
+             second == SecondKernel::Allowed);
       shape_.scheduler = needsAgain ? "streaming normalization" : "reduction";
     }
+    if (reductions_.scans()) shape_.scheduler = "scan";
     FUSER_REFUSE_UNLESS(nestedSteps() <= kMostNestedSteps,
                         "a nested reduction is too long for a cluster");
     const int64_t threads =
@@ -60,10 +63,13 @@ class RowPlanner {
     }
 
     const int rereads = shape_.streams ? reductions_.passes - 1 : 0;
-    const double cost = traffic_.cost(
-        device_, {.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
-                                lostToShortRuns() + lostToCluster(),
-                  .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)});
+    Traffic::Usage usage{.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
+                                       lostToShortRuns() + lostToCluster(),
+                         .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)};
+    // A block that scans has no load on its way while it waits for its peers and stores.
+    if (reductions_.scans() && shape_.cluster > 1)
+      usage.blocks = static_cast<double>(rows_ * shape_.cluster) / 2;
+    const double cost = traffic_.cost(device_, usage);
     return {cost + (shape_.splitFactor > 1 ? launchCost(device_) : 0),
             [shape = shape_, &device = device_](const FlatFusion& taken) {
               return scheduleRows(taken, shape, device);
@@ -71,6 +77,11 @@ class RowPlanner {
   }
 
  private:
+  // For each vector: its loads, or if they are more, the states of its scans.
+  int64_t heldBytes() const {
+    return std::max(vectorBytes_, scannedBytes(flat_) * shape_.vector / 2);
+  }
+
   int64_t nestedSteps() const { return ceilDiv(nested_, shape_.threadsY * shape_.cluster); }
 
   // A GPU starts about one block a cycle, so blocks that each move little cannot keep memory busy.
@@ -113,8 +124,9 @@ class RowPlanner {
     const int64_t largest = device_.blocksPerCluster;
     // A nested reduction keeps more in registers than the row, so few such blocks fit at once.
     const int64_t largestInRegisters = nested_ > 1 ? 1 : std::min(largest, kPortableCluster);
-    return (chooseCluster(inRegisters, largestInRegisters) && persistInRegisters()) ||
-           (chooseCluster(inShared, largest) && persistInShared()) ||
+    if (chooseCluster(inRegisters, largestInRegisters) && persistInRegisters()) return true;
+    if (reductions_.scans()) return false;  // they hold the row in registers
+    return (chooseCluster(inShared, largest) && persistInShared()) ||
            (chooseCluster(inShared * 3 / 2, largest) && persistInShared());
   }
 
@@ -146,7 +158,7 @@ class RowPlanner {
   bool persistInRegisters() {
     shape_.persistentIn = Memory::Local;
     // Each load takes a whole register, however narrow.
-    const int64_t perVector = std::max<int64_t>(vectorBytes_ / 4, count(fullLoads(flat_)));
+    const int64_t perVector = std::max<int64_t>(heldBytes() / 4, count(fullLoads(flat_)));
     // Each further pass makes a row wait longer, so more and lighter threads take over.
     const int64_t usual = timesWithin(
         kPersistentRegisters / (reductions_.passes > 2 && !shape_.align ? 4 : 2), perVector);
@@ -192,7 +204,7 @@ class RowPlanner {
     shape.streams = shape.recomputes = true;
     shape.persistentIn = Memory::Local;
     shape.cluster = shape.threadsY = 1;
-    const int64_t wanted = std::min<int64_t>(timesWithin(kStreamedBytes, vectorBytes_), 8);
+    const int64_t wanted = std::min<int64_t>(timesWithin(kStreamedBytes, heldBytes()), 8);
     const int64_t needed =
         std::max(ceilDiv(vectors_, wanted), std::min(vectors_, shape.fewestThreads));
     shape.threadsX = std::min(powerOfTwoAtLeast(needed), wide_);

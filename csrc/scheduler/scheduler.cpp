@@ -12,7 +12,10 @@ namespace fuser {
   proposeRows,               \
   proposeColumns,            \
   proposeRowsAndColumns,     \
+  proposeSort,               \
   proposeSplitReduction,     \
+  proposeSplitScan,          \
+  proposeShortAxis,          \
   proposeTransposeThenReduce
 // clang-format on
 Scheduler FUSER_SCHEDULERS;

@@ -5,6 +5,8 @@
 // the tile's 16-byte pieces are swizzled by their row, so that a column lies in different banks.
 #include "id_model/id_model.h"
 #include "scheduler/tools/caching.h"
+#include "scheduler/tools/partials.h"
+#include "scheduler/tools/reductions.h"
 #include "scheduler/tools/schedule_builder.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
@@ -36,6 +38,18 @@ struct TileLoops {
   Id* element = nullptr;
   Id* unroll = nullptr;
 };
+
+// The full accesses that are contiguous along `axis`. If that is -1, the first that is not so along
+// the innermost sets it.
+std::vector<Access> transposedAccesses(const Traffic& traffic, int& axis) {
+  std::vector<Access> found;
+  for (const Access& access : traffic.accesses()) {
+    if (!access.isFull || !traffic.isScattered(access)) continue;
+    if (axis < 0) axis = traffic.unitAxis(access);
+    if (axis == traffic.unitAxis(access)) found.push_back(access);
+  }
+  return found;
+}
 
 // Threads run along `along`. Both kinds of loop number their blocks alike.
 TileLoops tileLoops(ScheduleBuilder& builder, const FlatFusion& flat, const TileShape& shape,
@@ -104,27 +118,52 @@ ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
     side->loops.mark(pick(builder.accesses()), side->element, Parallel::Vectorize);
   }
   const IdGraph exact = buildGraph(builder.fusion(), Mapping::Exact);
+  placePartials(builder, main.loops, main.block);
   for (Tensor* tile : loadedTiles) swizzleTile(*tile, other, shape.main.vector, exact);
   for (Tensor* tile : storedTiles) swizzleTile(*tile, main, shape.other.vector, exact);
   return builder.finish();
 }
 
+// Whether each reduction takes in everything, as the `amax` for the next step's scale does.
+bool onlyReducesAll(const FlatFusion& flat) {
+  const bool isWhole = std::ranges::all_of(flat.values, [&](const FlatValue& value) {
+    return value.ordered == 0 && (value.reduced == 0 || value.reduced == flat.allAxes());
+  });
+  return isWhole && flat.volume(flat.allAxes()).isConstant() &&
+         analyzeReductions(flat).broadcastBack == 0;
+}
+
+// Each tile leaves a partial result. That changes the numbers of the values and the stores.
+std::optional<Proposal> withPartials(const FlatFusion& flat, const TileShape& shape,
+                                     const Device& device, double cost) {
+  int64_t tiles =
+      flat.volume(flat.allAxes() & ~only(shape.main.axis) & ~only(shape.other.axis)).constant();
+  for (const Side& side : {shape.main, shape.other})
+    tiles *= ceilDiv(flat.extent(side.axis).constant(), side.tile);
+  if (tiles == 1) return std::nullopt;
+  return Proposal{cost + launchCost(device), [=, &device](const FlatFusion& taken) {
+                    return scheduleWithPartials(
+                        taken, taken.allAxes(), tiles, device, [&](const FlatFusion& first) {
+                          TileShape same = shape;
+                          same.transposed = transposedAccesses(Traffic(first), same.other.axis);
+                          return schedule(first, same);
+                        });
+                  }};
+}
+
 }  // namespace
 
 std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& device,
-                                         SecondKernel) {
-  if (flat.axes.size() < 2 || flat.reducedAxes() != 0) return std::nullopt;
+                                         SecondKernel second) {
+  const bool reduces = flat.reducedAxes() != 0;
+  if (flat.axes.size() < 2 ||
+      (reduces && !(second == SecondKernel::Allowed && onlyReducesAll(flat))))
+    return std::nullopt;
   const Traffic traffic(flat);
   TileShape shape{.main = {.axis = count(flat.axes) - 1}, .other = {.axis = -1}};
+  shape.transposed = transposedAccesses(traffic, shape.other.axis);
   int64_t transposedBytes = 0;  // for each element
-  for (const Access& access : traffic.accesses()) {
-    if (!access.isFull || !traffic.isScattered(access)) continue;
-    const int axis = traffic.unitAxis(access);
-    if (shape.other.axis < 0) shape.other.axis = axis;
-    if (axis != shape.other.axis) continue;
-    shape.transposed.push_back(access);
-    transposedBytes += traffic.elementBytes(access);
-  }
+  for (const Access& access : shape.transposed) transposedBytes += traffic.elementBytes(access);
   if (shape.transposed.empty()) return std::nullopt;
 
   int64_t side = traffic.fullVector() >= 4 ? 64 : 32;
@@ -143,6 +182,7 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   const int64_t vectors =
       shape.main.tile * shape.other.tile / std::max(shape.main.vector, shape.other.vector);
   shape.threads = static_cast<int>(std::min<int64_t>({kThreads, device.threadsPerBlock, vectors}));
+  if (reduces) return withPartials(flat, shape, device, traffic.cost(device, {.tiled = true}));
   return Proposal{
       .cost = traffic.cost(device, {.tiled = true}),
       .schedule = [shape](const FlatFusion& taken) { return alone(schedule(taken, shape)); },

@@ -1,6 +1,7 @@
 #include "segmenter/materialization.h"
 
 #include <map>
+#include <ranges>
 #include <unordered_set>
 
 #include "ir/ops.h"
@@ -100,7 +101,9 @@ class PointFinder {
         inner = withoutViews({inner.tensor->operands[0], inner.layout});
       }
       if (inner.tensor->op.kind != OpKind::Cat || !worthSplitting(inner)) {
-        const bool readable = computes(*store.tensor) && store.tensor->op.kind != OpKind::Iota &&
+        const OpKind kind = store.tensor->op.kind;
+        const bool readable = (computes(*store.tensor) || kind == OpKind::Scatter) &&
+                              kind != OpKind::Iota &&
                               store.tensor->type == fusion_.buffers[store.layout.buffer].type;
         result.push_back({readable ? store.tensor : copy(store.tensor), store.layout});
         continue;
@@ -170,6 +173,12 @@ class PointFinder {
       formula.sources[&tensor] = bytes(tensor);
       return;
     }
+    if (kind == OpKind::Write) return;  // it is a part of its scatter
+    if (kind == OpKind::Scatter) {
+      if (!isScatteredInto(tensor)) addScatter(tensor);
+      formula.sources[&tensor] = bytes(tensor);
+      return;
+    }
     formula.length = passesThrough(tensor) || !tensor.hasLoops() || kind == OpKind::Cast ? 0 : 1;
     if (kind == OpKind::Math) formula.instructions = info(tensor.op.math).cost;
     for (const Tensor* operand : tensor.operands) {
@@ -202,6 +211,9 @@ class PointFinder {
   bool isPoint(const Tensor& tensor, const Formula& formula, Reuse reuse) const {
     if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
       return true;
+    // Of a scan's tuple, only the fields that are used are worth storing.
+    const Tensor& source = tensor.op.kind == OpKind::Field ? *tensor.operands[0] : tensor;
+    if (has(source.op.kind, kOrdered)) return true;
     const std::vector<Tensor*>& consumers = consumers_[tensor.number];
     if (consumers.empty() || !tensor.hasLoops()) return false;
     if (formula.regroupings > kMostRegroupings) return true;
@@ -235,11 +247,40 @@ class PointFinder {
     return consumers_[next->number];
   }
 
-  void addTemporary(Tensor& tensor) {
-    const Shape shape = tensor.shape();
+  // Whether it is nothing but the base of another scatter, which then goes on in the same buffer.
+  bool isScatteredInto(const Tensor& tensor) const {
+    const std::vector<Tensor*>& consumers = consumers_[tensor.number];
+    return tensor.op.kind == OpKind::Scatter && !results_.contains(&tensor) &&
+           consumers.size() == 1 && consumers[0]->op.kind == OpKind::Scatter;
+  }
+
+  void addScatter(Tensor& tensor) {
+    std::vector<Tensor*> writes = {tensor.operands[1]};
+    Tensor* base = tensor.operands[0];
+    for (; isScatteredInto(*base); base = base->operands[0]) writes.push_back(base->operands[1]);
+    const std::vector<Layout> results =
+        results_.contains(&tensor) ? results_.at(&tensor) : std::vector{newBuffer(tensor)};
+    Materialization::Stored stored{results[0], {addPoint({copy(base), {results[0]}})}, true};
+    for (Tensor* write : writes | std::views::reverse) {
+      stored.writers.push_back(
+          addPoint({.tensor = write, .results = {results[0]}, .after = {stored.writers.back()}}));
+    }
+    materialization_.stored[tensor.number] = stored;
+    if (results.size() > 1) addPoint({copy(&tensor), {results.begin() + 1, results.end()}});
+  }
+
+  Layout newBuffer(const Tensor& tensor) {
+    Shape shape = tensor.shape();
+    if (tensor.op.kind == OpKind::Sort && toDouble(tensor.op.value) > 0)
+      shape[tensor.op.position] = std::get<int64_t>(tensor.op.value);
     const Layout layout{.buffer = count(fusion_.buffers),
                         .strides = denseStrides(shape, orders_[tensor.number])};
     fusion_.buffers.push_back({.type = tensor.type, .sizes = shape, .strides = layout.strides});
+    return layout;
+  }
+
+  void addTemporary(Tensor& tensor) {
+    const Layout layout = newBuffer(tensor);
     Materialization::Stored stored{layout};
     if (tensor.op.kind == OpKind::Cat && count(tensor.operands) > kFewParts) {
       stored.inParts = true;

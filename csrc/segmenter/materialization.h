@@ -2,9 +2,9 @@
 // cut.
 //
 // Whatever lies between them is never stored: each kernel that needs it computes it. A point is a
-// result, a reduction, a value that is broadcast over a larger tensor, one that costs more to
-// recompute than to store, or one whose formula has grown too long. Each, with its producers up to
-// other points, is a kernel that some scheduler accepts.
+// result, a reduction, a scan, a sort, a scatter, a value that is broadcast over a larger tensor,
+// one that costs more to recompute than to store, or one whose formula has grown too long. Each,
+// with its producers up to other points, is a kernel that some scheduler accepts.
 #pragma once
 
 #include <optional>
@@ -19,8 +19,10 @@ struct MaterializationPoint {
   std::vector<Layout> results;      // where it is always stored
   std::optional<Layout> temporary;  // where it is stored if another kernel reads it
   std::vector<int> reads;           // points, all earlier in the list
-  std::vector<int> after;           // points that must have read an input before this one writes it
-  std::vector<int> inputs;          // buffers
+  // Points that must have read an input before this one writes it. For a scatter, the one that
+  // wrote its buffer last, which must be in an earlier kernel.
+  std::vector<int> after;
+  std::vector<int> inputs;  // buffers
 };
 
 struct Materialization {
@@ -29,7 +31,8 @@ struct Materialization {
   // The buffer of an input or a point, and the points that write it.
   struct Stored {
     Layout layout;
-    // Several for a cat, whose operands each store their own part. It is then never recomputed.
+    // Several for a cat, whose operands each store their own part, and for a scatter: the copy of
+    // its base, and its stores. It is then never recomputed.
     std::vector<int> writers;
     bool inParts = false;
   };

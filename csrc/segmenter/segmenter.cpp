@@ -68,6 +68,9 @@ class Segmenter {
     std::vector<Store> stores;
     for (const int index : points) {
       const MaterializationPoint& point = materialization_.points[index];
+      FUSER_REFUSE_UNLESS(
+          point.tensor->op.kind != OpKind::Write || std::ranges::none_of(point.after, inside),
+          "a scatter must wait until all of its base is in memory");
       for (const Layout& layout : point.results) stores.push_back({point.tensor, layout});
       if (point.temporary && !std::ranges::all_of(readers_[index], inside)) {
         stores.push_back({point.tensor, *point.temporary});
@@ -78,7 +81,10 @@ class Segmenter {
           materialization_.stored[tensor->number];
       if (!stored) return std::nullopt;
       if (std::ranges::none_of(stored->writers, inside)) return stored->layout;
-      FUSER_REFUSE_UNLESS(!stored->inParts, "a cat of many tensors is put together in memory");
+      FUSER_REFUSE_UNLESS(!stored->inParts,
+                          tensor->op.kind == OpKind::Scatter
+                              ? "a scatter's result is complete only when its kernel ends"
+                              : "a cat of many tensors is put together in memory");
       return std::nullopt;
     };
     FUSER_ASSERT(!stores.empty(), "nobody needs ",

@@ -63,6 +63,7 @@ class ProgramCache {
 CachedProgram::CachedProgram(std::string_view source, DType defaultDType)
     : text(source), program(parse(text, defaultDType)), executable(program) {
   for (const Program::Statement& statement : program->statements) {
+    scatters |= statement.op->family == "scatter";
     for (int i = 0; i < count(statement.operands); ++i) {
       const auto* name = statement.operands[i].as<std::string>();
       if (name && statement.op->parameters[i].name == "device") appendUnique(devices, *name);

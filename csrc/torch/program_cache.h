@@ -23,6 +23,7 @@ struct CachedProgram {
   const std::shared_ptr<const Program> program;
   Executable executable;
   std::vector<std::string> devices;  // that its statements name
+  bool scatters = false;
   SignatureCache<Derivative> derivatives;
   Generalizer generalizer;  // of their programs
   SignatureCache<const std::string> autocastTexts;

@@ -191,6 +191,8 @@ std::optional<std::vector<at::Tensor>> runKernels(const ProgramCall& programCall
   }
   declined = hasOneDevice ? arguments.describeTensors(program.writtenCount)
                           : fuser::str("it names another device than ", device);
+  if (cached.scatters && at::globalContext().deterministicAlgorithms())
+    declined = "it scatters, and use_deterministic_algorithms is on";
   if (!declined.empty()) return std::nullopt;
   if (cached.hasFailedToLaunch) {
     ++stats().fallbacks;

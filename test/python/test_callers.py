@@ -203,13 +203,11 @@ def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, compiles_
         run_backward(loss, compiles_autograd)
 
 
-@pytest.mark.parametrize(("step", "compiles_autograd"), [(1, False), (2, False), (1, True)])
-def test_a_write_in_the_backward_of_an_unused_result_is_warned_about(
-    step, compiles_autograd, device
-):
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_write_in_the_backward_of_an_unused_result_is_warned_about(step, device):
     def function(x, calls):
         return x.sin()[::step], CountedInBackward.apply(x.cos(), calls)
 
     x, calls = random(8, device=device), torch.zeros((), device=device)
     with pytest.warns(UserWarning, match="makes all its writes"), assert_fused():
-        run_backward(compiled(function)(x, calls)[0].sum(), compiles_autograd)
+        compiled(function)(x, calls)[0].sum().backward()

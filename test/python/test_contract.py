@@ -13,7 +13,7 @@ from torch_fuser._fx import pipeline
 from torch_fuser._fx.graph import buffers
 from torch_fuser._fx.graph.contract import Pass
 from torch_fuser._fx.graph.rewrite import copy_in_order
-from torch_fuser._fx.patches.upsampling import upsampling_whole
+from torch_fuser._fx.patches.dispatch import our_formulas
 from torch_fuser._fx.trace import fake_like, new_fake_mode, trace
 
 aten = torch.ops.aten
@@ -150,7 +150,7 @@ def test_upsampling_stays_whole_in_one_thread_only():
         return "upsample" in traced.code
 
     others = []
-    with upsampling_whole():
+    with our_formulas():
         mode = new_fake_mode()
         trace(lambda x: [x + 1], [fake_like(mode, torch.ones(2), "x", False)], mode)  # a nested use
         thread = threading.Thread(target=lambda: others.append(is_whole()))

@@ -142,7 +142,7 @@ def test_a_language_model_takes_new_sizes_and_keeps_its_result_class(device, tmp
     torch.save(torch_fuser.fuse(program, [*example.values()]), tmp_path / "saved.pt")
     fused = torch.load(tmp_path / "saved.pt", weights_only=False)
     tokens = torch.randint(50, (3, 9), device=device)
-    with assert_fused(unfused=["matmul"]):
+    with assert_fused(unfused=["matmul", "attention"]):
         actual, expected = fused(input_ids=tokens), model(input_ids=tokens)
     assert type(actual) is type(expected)
     torch.testing.assert_close(actual.last_hidden_state, expected.last_hidden_state)

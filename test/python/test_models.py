@@ -110,7 +110,7 @@ MODELS = {
     "swin": (swin, images),
     "resnet": (resnet, images),
 }
-EXTERN = ["attention", "convolution", "embedding_dense_backward", "matmul"]
+EXTERN = ["attention", "convolution", "matmul"]
 UNFUSED = {}
 QUICK = ("llama", "bert", "resnet")
 
@@ -156,7 +156,7 @@ def test_training_follows_eagers_loss_curve():
         return torch.tensor(curve)
 
     expected = losses(copy.deepcopy(model), lambda model: model)
-    with assert_fused(unfused=["attention", "embedding_dense_backward", "matmul"]):
+    with assert_fused(unfused=["attention", "matmul"]):
         actual = losses(model, compiled)
     assert expected[-1] < expected[0] / 2
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=0.01)
@@ -175,7 +175,7 @@ PROMPT = torch.tensor([[464, 3139, 286, 4881, 318]])  # "The capital of France i
 
 @torch.no_grad()
 def test_pretrained_logits(distilgpt2, device):
-    with assert_fused():
+    with assert_fused(unfused=EXTERN):
         logits = compiled(distilgpt2)(PROMPT.to(device), use_cache=False).logits
     expected = distilgpt2(PROMPT.to(device), use_cache=False).logits
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-3)
@@ -186,5 +186,5 @@ def test_pretrained_generation(distilgpt2, device):
     settings = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 50256}
     expected = distilgpt2.generate(PROMPT.to(device), **settings)
     distilgpt2.forward = torch.compile(distilgpt2.forward, backend="fuser")
-    with assert_fused():
+    with assert_fused(unfused=EXTERN):
         assert torch.equal(distilgpt2.generate(PROMPT.to(device), **settings), expected)

@@ -40,7 +40,8 @@ def dtypes_of(call):
 # Calls that a program may refuse, or leave to PyTorch, and why.
 LEFT_TO_PYTORCH = {
     "a mask as an index gives a size that depends on the data": lambda call: (
-        call.name == "aten.index.Tensor" and dtypes_of(call) & {torch.bool, torch.uint8}
+        call.name in ("aten.index.Tensor", "aten.index_put.default")
+        and dtypes_of(call) & {torch.bool, torch.uint8}
     ),
     "the length of a range of integers with fractional bounds depends on its dtype": lambda call: (
         "arange" in call.name and any(bound % 1 for bound in call.args)
@@ -52,11 +53,21 @@ LEFT_TO_PYTORCH = {
     "the layout of a permuted batch norm depends on the library that eager picks": lambda call: (
         "batch_norm" in call.name and not torch.empty_like(call.args[0]).is_contiguous()
     ),
+    "a position does not fit beside 64 bits, and PyTorch is faster at a long sort": lambda call: (
+        TABLE[call.name] == "sort"
+        and (call.args[0].element_size() == 8 or max(call.args[0].shape, default=0) > 4096)
+    ),
     "an empty input has no statistics": lambda call: (
         "norm" in call.name and not call.args[0].numel()
     ),
 }
-REFUSALS = ("needs train=False", "needs num_classes", "only the orders 0 and 1")
+REFUSALS = (
+    "needs train=False",
+    "needs num_classes",
+    "only the orders 0 and 1",
+    "cannot accumulate",
+    "takes no sorter",
+)
 
 # Where eager on a CPU differs from eager on a GPU, which kernels follow.
 STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")
@@ -83,6 +94,29 @@ def divides_an_integer_by_zero(call):
     return bool(torch.as_tensor(call.args[1] == 0).any())
 
 
+def may_pick_another_of_equals(call):
+    """Which of equal elements `topk` takes, and in what order, is up to the kernel."""
+    is_stable = call.name == "aten.sort.stable" and call.kwargs["stable"]
+    return TABLE[call.name] == "sort" and not is_stable
+
+
+def stores_twice(call):
+    """Any of the values for one element may win."""
+    if call.name not in ("aten.scatter.src", "aten.index_copy.default", "aten.index_put.default"):
+        return False
+    base, *middle, source = call.args[: 3 if "put" in call.name else 4]
+    is_masked = "put" in call.name and dtypes_of(call) & {torch.bool, torch.uint8}
+    adding = {"scatter": torch.scatter_add, "index_copy": torch.index_add}.get(
+        call.name.split(".")[1], lambda *args: torch.ops.aten.index_put(*args, True)
+    )
+    ones = torch.ones_like(source, dtype=torch.int64)
+    return not is_masked and bool((adding(torch.zeros_like(base).long(), *middle, ones) > 1).any())
+
+
+def is_unsorted(call):
+    return call.name == "aten.topk.default" and call.args[4:] == (False,)
+
+
 counts = collections.Counter()
 checked = set()
 
@@ -97,11 +131,15 @@ def report_counts():
 def verify(call, dynamic):
     on_cpu = DEVICE == "cpu"
     if (
-        on_cpu and (cpu_is_wrong(call) or cpu_has_another_layout(call))
-    ) or divides_an_integer_by_zero(call):
+        (on_cpu and (cpu_is_wrong(call) or cpu_has_another_layout(call)))
+        or divides_an_integer_by_zero(call)
+        or stores_twice(call)
+        or is_unsorted(call)
+    ):
         counts["no reference"] += 1
         return
     results = 1 if on_cpu and any(name in call.name for name in STATISTICS_DIFFER) else None
+    results = 1 if may_pick_another_of_equals(call) else results
     try:
         with torch.no_grad(), allow_declined():  # LEFT_TO_PYTORCH names those that may be
             fused = check(call, results, dynamic)
@@ -227,7 +265,7 @@ def test_what_eager_refuses_is_refused(op):
 
 @pytest.mark.parametrize("name", ["eye", "nn.functional.avg_pool2d", "logaddexp"])
 def test_samples_through_the_backend(name):
-    with assert_fused():
+    with assert_fused(unfused=[name.split(".")[-1]]):  # of empty tensors, or of integers
         calls, faults = backend_sweep.check_op(name, count=2)
     assert calls > 0
     assert faults == []

@@ -48,6 +48,8 @@ def test_each_element(name, dtype, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", [*NAMES, "lgamma"])
 def test_forward_and_backward_fuse(name, dtype, device):
+    if dtype == torch.bfloat16 and name in ("special_erfcx", "special_i1", "special_i1e"):
+        pytest.skip("eager lacks it, or its backward, in 16 bits")
     x = (torch.rand(5, 40, device=device) * 1.8 - 0.9).to(dtype).requires_grad_()
     assert_like_eager(lambda x: getattr(torch.ops.aten, name)(x) * 2, [x])
 

@@ -21,8 +21,8 @@ from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
 from torch_fuser._fx.execute.versions import share_version_counters
 from torch_fuser._fx.graph.contract import ContractError
 from torch_fuser._fx.graph.nodes import is_expanded, tensors_of
+from torch_fuser._fx.patches.dispatch import our_formulas
 from torch_fuser._fx.patches.inlining import inlining_ops
-from torch_fuser._fx.patches.upsampling import upsampling_whole
 from torch_fuser._fx.pipeline import fuse_graph, rewrite
 from torch_fuser._fx.training.backward import (
     Backward,
@@ -107,7 +107,7 @@ class Compilation:
         self._backward = Backward(self._compile_backward)
         self._checks: list[Callable[[Any], None]] = []
         self._returned: int | None = None  # how many of forward's results are not merely saved
-        self._unmaterialized = self._has_optional_writes = False
+        self._unmaterialized = False
         self._inner_results: list[int] = []
         self.written = [False] * len(inputs)
 
@@ -123,13 +123,11 @@ class Compilation:
         finally:
             self._inputs = ()
         if self._unmaterialized or self._has_subclasses or self._inner_results:
-            return configuring_backward(
-                compiled, self._unmaterialized, self._inner_results, self._has_optional_writes
-            )
+            return configuring_backward(compiled, self._unmaterialized, self._inner_results)
         return compiled
 
     def _trace(self, module: Any, guesses_strides: bool) -> Callable[..., Any]:
-        with _settings(self._options, guesses_strides), inlining_ops(), upsampling_whole():
+        with _settings(self._options, guesses_strides), inlining_ops(), our_formulas():
             return aot_module_simplified(
                 module,
                 self._inputs,
@@ -151,10 +149,10 @@ class Compilation:
             history = rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
             self._checks += check_partition(joint, forward, backward, self._returned, history)
+        writes = has_optional_writes(backward.graph)
         if not (options.cuda_graphs or options.offline or self._has_subclasses):
             self._unmaterialized = accept_unmaterialized(backward.graph)
-        self._has_optional_writes = has_optional_writes(backward.graph)
-        if self._has_optional_writes and not (self._unmaterialized or options.offline):
+        if writes and not (self._unmaterialized or options.offline):
             warn_about_writes()  # since backward will not see which gradients are missing
         return forward, backward
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, is_nested_int
 
 from torch_fuser._fx.optimize.constants import example_of
 from torch_fuser._library import native
@@ -33,7 +33,8 @@ def integers_fit(graph: Graph) -> bool:
     for node in graph.nodes:
         number = example_of(node)
         may_be_large = node.target in _GROWING or node.op == "placeholder"
-        if may_be_large and isinstance(number, torch.SymInt) and number.node.has_hint():
+        is_integer = isinstance(number, torch.SymInt) and not is_nested_int(number)
+        if may_be_large and is_integer and number.node.has_hint():
             bound = number.node.expr.xreplace(sizes)
             is_safe = not getattr(bound, "free_symbols", None) and abs(bound) < 2**63
             if not is_safe and not -(2**63) <= number < 2**63:

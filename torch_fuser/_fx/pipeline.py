@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
+from torch_fuser._fx.decompose.associative_scan import rewrite_associative_scans
 from torch_fuser._fx.decompose.average_pooling import rewrite_average_pooling
 from torch_fuser._fx.decompose.borders import rewrite_borders
 from torch_fuser._fx.decompose.complex_numbers import rewrite_complex_products
@@ -16,6 +17,7 @@ from torch_fuser._fx.decompose.max_pooling import rewrite_max_pooling
 from torch_fuser._fx.decompose.random import rewrite_random_ops
 from torch_fuser._fx.decompose.resampling import rewrite_linear_gradients, rewrite_windows
 from torch_fuser._fx.decompose.scatters import rewrite_scatters
+from torch_fuser._fx.decompose.sorted_sums import rewrite_sorted_sums
 from torch_fuser._fx.decompose.strided import rewrite_strided
 from torch_fuser._fx.execute.check_passes import History
 from torch_fuser._fx.execute.custom_ops import (
@@ -63,6 +65,8 @@ REWRITES = [
     Pass(rewrite_borders),
     Pass(rewrite_complex_products),
     Pass(rewrite_scatters),
+    Pass(rewrite_sorted_sums),
+    Pass(rewrite_associative_scans),
     Pass(decompose),
     Pass(name_dtypes),  # for what PyTorch's decompositions left unnamed
     Pass(rewrite_strided),

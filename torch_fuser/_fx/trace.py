@@ -18,8 +18,8 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from torch_fuser._fx.patches.dispatch import our_formulas
 from torch_fuser._fx.patches.inlining import inlining_ops
-from torch_fuser._fx.patches.upsampling import upsampling_whole
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def _functional(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
     """`function` takes the fakes and returns a list. Writes to them come last, as copies."""
-    with mode, enable_python_dispatcher(), torch.no_grad(), inlining_ops(), upsampling_whole():
+    with mode, enable_python_dispatcher(), torch.no_grad(), inlining_ops(), our_formulas():
         # Without a table of decompositions, newer releases drop each `detach`.
         module: GraphModule = make_fx(_functional(function), {})(*fakes)
     return module

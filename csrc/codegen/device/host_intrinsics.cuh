@@ -235,9 +235,38 @@ inline void writeMemory(T* address, const T& value) {
 }
 
 // No other thread runs between the two.
+template <class T, class Update>
+inline void updateMemory(T* global, Update update) {
+  writeMemory(global, static_cast<T>(update(readMemory(global))));
+}
+
 template <class T>
 inline void addToMemory(T* global, T value) {
-  writeMemory(global, readMemory(global) + value);
+  updateMemory(global, [&](T old) { return old + value; });
+}
+
+template <class T>
+inline void raiseMemory(T* global, T value) {
+  updateMemory(global, [&](T old) { return old > value ? old : value; });
+}
+
+template <int Count, int Bytes, bool IsHalf>
+inline void addFloats(void* global, const uint32_t* words) {
+  using Bits = typename Choose<Bytes == 4, uint32_t, uint16_t>::Type;
+  struct alignas(Count * Bytes) Elements {
+    Bits bits[Count];
+  };
+  updateMemory(static_cast<Elements*>(global), [&](Elements sums) {
+    Elements added;
+    __builtin_memcpy(&added, words, sizeof(added));
+    for (int i = 0; i < Count; ++i) {
+      const uint32_t a = sums.bits[i], b = added.bits[i];
+      sums.bits[i] = Bytes == 4 ? bitCast<uint32_t>(bitCast<float>(a) + bitCast<float>(b))
+                     : IsHalf   ? halfBits(unpackHalf(a) + unpackHalf(b))
+                                : bfloat16Bits(bitCast<float>(a << 16) + bitCast<float>(b << 16));
+    }
+    return sums;
+  });
 }
 
 inline char* dynamicShared() { return emulator->dynamicShared(); }
@@ -267,8 +296,8 @@ inline uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
   return emulator->shuffle(lanes, word, ~0, distance);
 }
 
-inline uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
-  return emulator->shuffle(lanes, word, ~(width - 1), 0);
+inline uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int width) {
+  return emulator->shuffle(lanes, word, ~(width - 1), source);
 }
 
 // ---- Clusters

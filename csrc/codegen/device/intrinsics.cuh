@@ -121,6 +121,63 @@ FUSER_DEVICE void addToMemory(T* global, T value) {
   atomicAdd(global, value);
 }
 
+template <class T>
+FUSER_DEVICE void raiseMemory(T* global, T value) {
+  atomicMax(global, value);
+}
+
+// Replaces the integer by `update` of it, atomically.
+template <class Bits, class Update>
+FUSER_DEVICE void updateMemory(Bits* global, Update update) {
+  Bits seen = *global, assumed;
+  do {
+    assumed = seen;
+    seen = atomicCAS(global, assumed, update(assumed));
+  } while (seen != assumed);
+}
+
+// Adds Count packed floats of that many Bytes, each atomically. Those of 2 bytes are bfloat16
+// unless IsHalf. From sm_90 on, one instruction takes them all.
+#define FUSER_RED(suffix, operands, ...)                    \
+  asm volatile("red.global.add" suffix " [%0], " operands   \
+               ";" ::"l"(__cvta_generic_to_global(global)), \
+               __VA_ARGS__                                  \
+               : "memory")
+#define FUSER_RED_WORDS(rounding, type, kind, word)                                               \
+  if constexpr (kWords == 1) FUSER_RED(rounding type, "%1", kind(word(0)));                       \
+  if constexpr (kWords == 2)                                                                      \
+    FUSER_RED(rounding ".v2" type, "{%1, %2}", kind(word(0)), kind(word(1)));                     \
+  if constexpr (kWords == 4)                                                                      \
+  FUSER_RED(rounding ".v4" type, "{%1, %2, %3, %4}", kind(word(0)), kind(word(1)), kind(word(2)), \
+            kind(word(3)))
+template <int Count, int Bytes, bool IsHalf>
+FUSER_DEVICE void addFloats(void* global, const uint32_t* words) {
+  constexpr int kWords = Count * Bytes / 4;
+  const auto bits = [&](int w) { return words[w]; };
+  const auto real = [&](int w) { return bitCast<float>(words[w]); };
+  if constexpr (kWords == 0) {
+    // The GPU adds only pairs, so the neighbour gets -0. Allocations are whole words.
+    const uint64_t address = reinterpret_cast<uint64_t>(global);
+    const uint32_t pair = address & 2 ? words[0] << 16 | 0x8000 : 0x80000000 | words[0];
+    addFloats<2, 2, IsHalf>(reinterpret_cast<void*>(address & ~3ull), &pair);
+  } else if constexpr (kWords > 1 && __CUDA_ARCH__ < 900) {
+    FUSER_UNROLL for (int w = 0; w < kWords; ++w) {
+      addFloats<4 / Bytes, Bytes, IsHalf>(static_cast<uint32_t*>(global) + w, words + w);
+    }
+  } else if constexpr (Bytes == 4) {
+    FUSER_RED_WORDS("", ".f32", "f", real);
+  } else if constexpr (IsHalf) {
+    FUSER_RED_WORDS(".noftz", ".f16x2", "r", bits);
+  } else if constexpr (__CUDA_ARCH__ >= 900) {
+    FUSER_RED_WORDS(".noftz", ".bf16x2", "r", bits);
+  } else {
+    updateMemory(static_cast<uint32_t*>(global), [&](uint32_t old) {
+      return packBFloat16s(bitCast<float>(old << 16) + bitCast<float>(words[0] << 16),
+                           bitCast<float>(old & ~0xffffu) + bitCast<float>(words[0] & ~0xffffu));
+    });
+  }
+}
+
 FUSER_DEVICE char* dynamicShared() {
   extern __shared__ Access<16> dynamicSharedMemory[];
   return reinterpret_cast<char*>(dynamicSharedMemory);
@@ -174,9 +231,9 @@ FUSER_DEVICE uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
   return __shfl_xor_sync(lanes, word, distance);
 }
 
-// The word of the first lane in this lane's group of `width`.
-FUSER_DEVICE uint32_t shuffleFirst(uint32_t lanes, uint32_t word, int width) {
-  return __shfl_sync(lanes, word, 0, width);
+// The word of the lane `source` in this lane's group of `width`.
+FUSER_DEVICE uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int width) {
+  return __shfl_sync(lanes, word, source, width);
 }
 
 // ---- Clusters

@@ -26,16 +26,6 @@ FUSER_DEVICE void store(S* address, Value<S> value) {
   }
 }
 
-// To global memory, atomically, for types of 4 and 8 bytes.
-template <class S>
-FUSER_DEVICE void storeAdd(S* address, Value<S> value) {
-  if constexpr (kSame<S, int64_t>) {  // CUDA has only the unsigned form, whose bits are the same
-    addToMemory(reinterpret_cast<uint64_t*>(address), static_cast<uint64_t>(value));
-  } else {
-    addToMemory(address, value);
-  }
-}
-
 // N elements in registers, as they lie in memory: a row of bfloat16 takes half the registers that
 // it would as floats. Positions must be constants once loops are unrolled.
 template <class S, int N>
@@ -148,7 +138,7 @@ FUSER_DEVICE void copyVector(S* address, const Packed<S, N>& from, int position)
 }
 
 template <int Width, class S>
-FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
+FUSER_DEVICE Packed<S, Width> pack(const Value<S>* values) {
   Packed<S, Width> packed;
   if constexpr (kIsFloat8<S>) {
     FUSER_UNROLL for (int w = 0; w < Packed<S, Width>::kWords; ++w) {
@@ -161,7 +151,12 @@ FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
   } else {
     FUSER_UNROLL for (int i = 0; i < Width; ++i) packed.set(i, values[i]);
   }
-  copyVector<Width>(address, packed, 0);
+  return packed;
+}
+
+template <int Width, class S>
+FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
+  copyVector<Width>(address, pack<Width, S>(values), 0);
 }
 
 // From global to shared memory, without registers. It has arrived after cpAsyncWait().

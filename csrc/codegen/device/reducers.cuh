@@ -200,3 +200,39 @@ struct ArgExtreme {
 };
 using ArgMax = ArgExtreme<true>;
 using ArgMin = ArgExtreme<false>;
+
+// The states of the user's own reducers. `isSet` is 0 in one that stands for no element.
+template <class T>
+struct SingleOf {
+  T field0, isSet;
+};
+template <class T>
+struct PairOf {
+  T field0, field1, isSet;
+};
+template <class T>
+struct TripleOf {
+  T field0, field1, field2, isSet;
+};
+template <class T>
+struct QuadrupleOf {
+  T field0, field1, field2, field3, isSet;
+};
+
+// A reducer made of User::combine(earlier, later), which need have no identity.
+template <class User>
+struct Combining {
+  template <class State>
+  static FUSER_DEVICE State identity() {
+    return {};
+  }
+  template <class State>
+  static FUSER_DEVICE void add(State& state, State other) {
+    const State both = User::combine(state, other);
+    state = other.isSet == 0 ? state : state.isSet == 0 ? other : both;
+  }
+  template <class State, class... Fields>
+  static FUSER_DEVICE void add(State& state, decltype(State::isSet) first, Fields... rest) {
+    add(state, State{first, rest..., 1});
+  }
+};

@@ -11,29 +11,6 @@ bool reducesOver(const FlatValue& value, AxisSet axes) {
   return value.op.kind == OpKind::Reduce && value.reduced == axes;
 }
 
-// A store of the value to a new temporary, which has room for that many copies of it.
-FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies = 1) {
-  const FlatValue& value = flat.values[index];
-  Expr address = 0;
-  for (const int axis : members(value.axes))
-    address = address * flat.extent(axis) + flat.axes[axis];
-  const Expr elements = flat.volume(value.axes);
-  flat.source->buffers.push_back(
-      {.type = value.type, .sizes = {copies, elements}, .strides = {elements, 1}});
-  return {.value = index,
-          .buffer = count(flat.source->buffers) - 1,
-          .address = address,
-          .axes = value.axes,
-          .splitFactor = copies};
-}
-
-FlatValue loadOf(const FlatStore& store, Type type) {
-  return {.op = {.kind = OpKind::Read, .expr = store.address},
-          .type = type,
-          .buffer = store.buffer,
-          .axes = store.axes};
-}
-
 // Makes the first kernel store its partial result of a reduction, and returns the second's load of
 // that.
 using Handover = std::function<std::optional<FlatValue>(int value, FlatFusion& first)>;
@@ -83,6 +60,28 @@ ScheduledKernels inSequence(ScheduledKernels first, ScheduledKernels second, con
 
 }  // namespace
 
+FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies) {
+  const FlatValue& value = flat.values[index];
+  Expr address = 0;
+  for (const int axis : members(value.axes))
+    address = address * flat.extent(axis) + flat.axes[axis];
+  const Expr elements = flat.volume(value.axes);
+  flat.source->buffers.push_back(
+      {.type = value.type, .sizes = {copies, elements}, .strides = {elements, 1}});
+  return {.value = index,
+          .buffer = count(flat.source->buffers) - 1,
+          .address = address,
+          .axes = value.axes,
+          .splitFactor = copies};
+}
+
+FlatValue loadOf(const FlatStore& store, Type type) {
+  return {.op = {.kind = OpKind::Read, .expr = store.address},
+          .type = type,
+          .buffer = store.buffer,
+          .axes = store.axes};
+}
+
 TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFactor) {
   // In the second kernel the partial results take the place of the outermost reduced axis.
   const int splitAxis = members(axes)[0];
@@ -120,20 +119,30 @@ TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads) {
   return kernels;
 }
 
-std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device, const char* reason) {
-  const auto both = std::make_shared<TwoKernels>(std::move(kernels));
-  verifyIfStrict(both->first, "a split in two kernels");
-  verifyIfStrict(both->second, "a split in two kernels");
-  try {
-    const Proposal first = propose(both->first, device);
-    const Proposal second = propose(both->second, device);
-    return Proposal{first.cost + second.cost, [=](const FlatFusion&) {
-                      ScheduledKernels before = first.schedule(both->first);
-                      return inSequence(std::move(before), second.schedule(both->second), reason);
-                    }};
-  } catch (const Refusal&) {
-    return std::nullopt;
+std::optional<Proposal> proposeAll(std::vector<FlatFusion> kernels, const Device& device,
+                                   const char* reason, SecondKernel more) {
+  const auto all = std::make_shared<std::vector<FlatFusion>>(std::move(kernels));
+  std::vector<Proposal> proposals;
+  double cost = 0;
+  for (const FlatFusion& kernel : *all) {
+    verifyIfStrict(kernel, "a split in several kernels");
+    try {
+      cost += proposals.emplace_back(propose(kernel, device, more)).cost;
+    } catch (const Refusal&) {
+      return std::nullopt;
+    }
   }
+  return Proposal{cost, [=](const FlatFusion&) {
+                    ScheduledKernels result = proposals[0].schedule(all->front());
+                    for (int i = 1; i < count(proposals); ++i)
+                      result =
+                          inSequence(std::move(result), proposals[i].schedule((*all)[i]), reason);
+                    return result;
+                  }};
+}
+
+std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device, const char* reason) {
+  return proposeAll({std::move(kernels.first), std::move(kernels.second)}, device, reason);
 }
 
 void placePartials(const ScheduleBuilder& builder, const Reference& loops, const Id* partial) {

@@ -20,7 +20,14 @@ TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFa
 TwoKernels splitAtAxes(const FlatFusion& flat, AxisSet axes);
 // The first kernel copies these loads, which have every axis, into the order of the axes.
 TwoKernels splitAtLoads(const FlatFusion& flat, const std::vector<int>& loads);
-// Empty if no scheduler accepts one of them. `reason` is why there is a second, for explain.
+// A store of the value to a new temporary, which has room for that many copies of it.
+FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies = 1);
+FlatValue loadOf(const FlatStore& store, Type type);
+
+// Empty if no scheduler accepts one of them. `reason` is why each but the first is a kernel of its
+// own, for explain.
+std::optional<Proposal> proposeAll(std::vector<FlatFusion> kernels, const Device& device,
+                                   const char* reason, SecondKernel more = SecondKernel::Allowed);
 std::optional<Proposal> proposeBoth(TwoKernels kernels, const Device& device, const char* reason);
 // Spreads the new axis of the partial stores over the blocks of `partial`, a loop of the reference.
 void placePartials(const ScheduleBuilder& builder, const Reference& loops, const Id* partial);

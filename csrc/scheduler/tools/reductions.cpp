@@ -43,9 +43,16 @@ bool reducesAfter(const FlatFusion& flat, AxisSet axes) {
 void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   std::vector<AxisSet> sets;
   for (const FlatValue& value : flat.values) {
-    if (value.reduced != 0) appendUnique(sets, value.reduced);
+    if ((value.reduced | value.ordered) != 0) appendUnique(sets, value.reduced | value.ordered);
+    FUSER_REFUSE_UNLESS(value.ordered == 0 || value.axes == flat.allAxes(),
+                        "many threads would scan or sort the same values");
+    if (value.op.kind == OpKind::Scan)
+      (value.op.reverse ? reductions.scansBackward : reductions.scansForward) = true;
   }
   if (sets.empty()) return;
+  const bool sorts = flat.has(OpKind::Sort);
+  FUSER_REFUSE_UNLESS(sets.size() == 1 || !(sorts || reductions.scans()),
+                      "they work along different axes");
   reductions.broadcastBack = axesBroadcastBack(flat);
   const AxisSet innermost = only(count(flat.axes) - 1);
   reductions.main = *std::ranges::min_element(
@@ -64,6 +71,7 @@ void assignRoles(const FlatFusion& flat, Reductions& reductions) {
   }
   reductions.kind =
       (reductions.main & innermost) != 0 ? Reductions::Kind::Rows : Reductions::Kind::Columns;
+  if (sorts) reductions.kind = Reductions::Kind::Sort;
   if (reductions.across == 0) return;
   reductions.kind = Reductions::Kind::RowsAndColumns;
   FUSER_REFUSE_UNLESS(reductions.nested == 0, kMixed);
@@ -155,6 +163,14 @@ int64_t fullLoadBytes(const FlatFusion& flat) {
   int64_t bytes = 0;
   for (const int load : fullLoads(flat)) bytes += byteSize(flat.values[load].type);
   return std::max<int64_t>(bytes, 1);
+}
+
+int64_t scannedBytes(const FlatFusion& flat) {
+  int64_t bytes = 0;
+  for (const FlatValue& value : flat.values) {
+    if (value.op.kind == OpKind::Scan) bytes += std::max(byteSize(value.type), 4);
+  }
+  return bytes;
 }
 
 FlatFusion recomputeEachPass(const FlatFusion& flat, const Reductions& reductions,

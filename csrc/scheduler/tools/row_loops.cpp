@@ -187,6 +187,9 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
            tensor.loop.back()->isReduction();
   };
   loops.mark(builder.tensors(takesVectors), columns.element, Parallel::Vectorize);
+  builder.orderAlong(
+      loops, {columns.step, columns.unroll, columns.clusterRank, columns.thread, columns.element},
+      {columns.wholeStep, columns.unroll, columns.wholeVector, columns.element});
   for (Tensor* load : early) {
     if (load->memory == Memory::Shared) persistInShared(*load, loops.position(columns.thread));
   }

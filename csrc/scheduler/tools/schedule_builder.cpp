@@ -34,6 +34,13 @@ std::pair<Id*, Id*> Reference::split(Id* id, int64_t factor, std::optional<int64
   return {parts[0], parts[1]};
 }
 
+std::pair<Id*, Id*> Reference::splitVectors(Domain axes, int64_t vector, bool withinRows) {
+  if (!withinRows) return split(merge(axes), vector);
+  Id* element = nullptr;
+  std::tie(axes.back(), element) = split(axes.back(), vector);
+  return {merge(axes), element};
+}
+
 void Reference::order(const std::vector<Axis>& axes) {
   Domain loop;
   for (const auto& [id, parallel] : axes) {
@@ -170,6 +177,15 @@ void ScheduleBuilder::keepOutside(const Tensor& tensor, const Reference& loops, 
   int& limit = inlineLimits_[tensor.number];
   for (const Id* id : ids) {
     if (id != nullptr) limit = std::min(limit, loops.position(id));
+  }
+}
+
+void ScheduleBuilder::orderAlong(const Reference& loops, const Domain& along, const Domain& held) {
+  for (Tensor* tensor : tensors([](const Tensor& each) { return has(each.op.kind, kOrdered); })) {
+    for (const Id* id : along) {
+      if (id != nullptr) tensor->orderedLoops.push_back(loops.position(id));
+    }
+    keepOutside(*tensor, loops, held);
   }
 }
 

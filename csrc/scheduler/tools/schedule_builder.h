@@ -35,6 +35,9 @@ class Reference {
   Id* merge(const Domain& ids);
   // Outer and inner. `outer` is the extent of the first, if the guards bound it by a constant.
   std::pair<Id*, Id*> split(Id* id, int64_t factor, std::optional<int64_t> outer = std::nullopt);
+  // Vectors and their elements, of these axes merged. With `withinRows` no vector spans two rows of
+  // the last axis, so what belongs to a row is known to be the same for all its elements.
+  std::pair<Id*, Id*> splitVectors(Domain axes, int64_t vector, bool withinRows);
   Domain derive(const TransformSpec& spec, const Domain& ids) { return tensor_.derive(spec, ids); }
   void order(const std::vector<Axis>& axes);
 
@@ -66,6 +69,10 @@ class ScheduleBuilder {
 
   // Keeps the tensor from being inlined in any of these loops.
   void keepOutside(const Tensor& tensor, const Reference& loops, const Domain& ids);
+  // Tells the scans and sorts which loops run along their axis, from the one with the longest steps
+  // to the one with the shortest. Each holds at once what the loops `held` run over.
+  void orderAlong(const Reference& loops, const Domain& along, const Domain& held);
+
   // Inlines all that can be, keeping what does not change along a loop outside it.
   ScheduledKernel finish(int minimumBlocks = 0);
 

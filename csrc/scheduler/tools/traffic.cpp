@@ -15,6 +15,14 @@ constexpr double kSectorBytes = 32;
 // In vectors. In a shorter row, nearly every warp would have a ragged end.
 constexpr int64_t kShortestAlignedRow = 64;
 
+double instructions(const FlatValue& value) {
+  constexpr int kForScanField = 4;
+  constexpr int kForSortWord = 40;
+  if (value.op.kind == OpKind::Scan) return kForScanField * info(value.type.tuple).fields;
+  if (value.op.kind == OpKind::Sort) return kForSortWord * byteSize(value.type) / 4.0;
+  return value.op.kind == OpKind::Math ? info(value.op.math).cost : 1;
+}
+
 double instructions(const FlatFusion& flat) {
   const AxisSet innermost = flat.axes.empty() ? 0 : only(count(flat.axes) - 1);
   const AxisSet reduced = flat.reducedAxes();
@@ -24,8 +32,7 @@ double instructions(const FlatFusion& flat) {
     const AxisSet axes = value.axes | value.reduced;
     // A thread has several elements along those axes, and computes this once for all of them.
     const bool shared = (axes & innermost) == 0 || (reduced != 0 && (axes & reduced) == 0);
-    perElement +=
-        (value.op.kind == OpKind::Math ? info(value.op.math).cost : 1) / (shared ? 8.0 : 1);
+    perElement += instructions(value) / (shared ? 8.0 : 1);
   }
   return perElement * static_cast<double>(flat.estimate(flat.allAxes()));
 }
@@ -44,6 +51,11 @@ bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value) {
   return value.reduced != 0 && (value.axes | value.reduced) != flat.allAxes();
 }
 
+bool movesWholeRows(const FlatFusion& flat, int vector) {
+  return vector > 1 && exactQuotient(flat.extent(count(flat.axes) - 1), vector) &&
+         std::ranges::any_of(accessesOf(flat), &Access::isIndirect);
+}
+
 Traffic::Traffic(const FlatFusion& flat)
     : flat_(flat), accesses_(accessesOf(flat)), moved_(bytesMoved(flat, Precision::Estimate)) {
   for (const Access& access : accesses_)
@@ -55,7 +67,8 @@ int Traffic::elementBytes(const Access& access) const {
 }
 
 bool Traffic::isHeavy(const Access& access) const {
-  return access.axes == flat_.allAxes() || access.bytes / elementBytes(access) * 4 >= mostElements_;
+  return (access.axes == flat_.allAxes() && !access.isSparse) ||
+         access.bytes / elementBytes(access) * 4 >= mostElements_;
 }
 
 int Traffic::unitAxis(const Access& access) const {
@@ -104,7 +117,8 @@ int Traffic::vectorElements(AxisSet axes) const {
       }
       const Buffer& buffer = flat_.source->buffers[access.buffer];
       const Expr address = substitute(access.address, flat_.axes, at);
-      const bool whole = vectorWidth(address, element, buffer.type, buffer.alignment) == width;
+      const bool whole = access.takesVectors &&
+                         vectorWidth(address, element, buffer.type, buffer.alignment) == width;
       // A thread's scalar loads share cache lines; its scalar stores each touch a whole sector.
       balance += whole ? access.bytes : -access.bytes * (access.isStore() ? 4 : 1);
     }

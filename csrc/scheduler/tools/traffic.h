@@ -58,6 +58,8 @@ class Traffic {
 // Whether it reduces a smaller tensor, so that threads along the other axes each do it again.
 bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value);
 
+// Whether it gathers or scatters rows that are whole vectors. One index then serves a vector.
+bool movesWholeRows(const FlatFusion& flat, int vector);
 double launchCost(const Device& device);
 // The threads that the whole GPU holds at once.
 int64_t residentThreads(const Device& device);

@@ -98,7 +98,7 @@ void Recorder::registerKernels() {
                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op)));
   };
   for (const auto& [name, op] : OpTable::instance().all()) {
-    if (op.role == OpRole::Scalar || name.starts_with("prims.")) continue;
+    if (op.role == OpRole::Scalar || op.isOnlyForFx || name.starts_with("prims.")) continue;
     // Whether a view is possible depends on strides, which a later call may change.
     const bool needsStrides = op.name == "aten.view.default" || op.shortName() == "_unsafe_view";
     implement(operatorName(op), needsStrides ? tableOp("aten.reshape.default") : op);

@@ -22,7 +22,7 @@ using c10::TypeKind;
 bool isTensor(const jit::Value* value) { return value->type()->kind() == TypeKind::TensorType; }
 
 const OpDefinition* findOp(const jit::Node* node) {
-  return OpTable::instance().find(tableName(node));
+  return OpTable::instance().findForScript(tableName(node));
 }
 
 // Besides the table's ops, those that are known never to return an operand.
@@ -209,7 +209,7 @@ class Describer {
 
   // The node's operands, given to the op `name`. Empty unless a region can hold that.
   std::optional<OpGraph::Node> convert(jit::Node* node, const std::string& name) {
-    const OpDefinition* op = OpTable::instance().find(name);
+    const OpDefinition* op = OpTable::instance().findForScript(name);
     if (!op || isArithmeticOnSizes(node)) return std::nullopt;
     std::vector<Operand> operands;
     const c10::FunctionSchema* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;

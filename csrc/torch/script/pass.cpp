@@ -136,7 +136,7 @@ void fuseGraph(std::shared_ptr<jit::Graph>& graph) {
 
 // By itself PyTorch profiles only what NNC fuses.
 bool wantsProfile(const jit::Node* node) {
-  return passEnabled && OpTable::instance().find(tableName(node));
+  return passEnabled && OpTable::instance().findForScript(tableName(node));
 }
 
 }  // namespace

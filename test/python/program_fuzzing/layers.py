@@ -14,6 +14,7 @@ KINKED = [
     "{y} = F.linear({a}, like(weight, {a})).relu().view(-1, 4, 16)",
     "{y} = {a} - {b}.amax(-1, keepdim=True)",
     "{y} = F.max_pool2d({a}[:, None] + {b}[:, None].sin(), 3, 1, 1)[:, 0]",
+    "{out} = ({a} + like(bias, {a})).topk(3).values; {y} = ({a} + like(table, {a})).sort().values",
     "{out}, {twin} = {a}.max(1).values, {a}.max(1).values; {y} = {a} * 2",
 ]
 
@@ -112,6 +113,13 @@ SMOOTH = {
         "{y} = F.avg_pool2d(F.interpolate({a}[:, None], scale_factor=2), 2)[:, 0]",
         "{y} = F.interpolate({a}.mT, scale_factor=1.2).mT",
         "{y} = F.avg_pool2d(F.pad({a}[:, None], (1, 1, 1, 1), 'reflect'), 3, 1)[:, 0]",
+    ],
+    "ordered": [
+        "{y} = ({a}.tanh() * 0.25 + 1).cumprod(2) + {b}.flip(1).cumsum(1)",
+        "{y} = {a}.float().logcumsumexp(2).to({a}.dtype)",
+        "{y} = {a}.index_add(1, codes[0], like({b}, {a}).sin())",
+        "{y} = {a}[:, codes[0]] * like(F.embedding(target, weight), {a})",
+        "{y} = {a}.clone(); {y}[:, torch.arange(2, device={a}.device) * 3] = like({b}[:, :2], {a})",
     ],
     "random": ["{y} = drop({a}.sigmoid() + 1, '{y}'); masks['{y}'] = {y} != 0"],
     "nested": [

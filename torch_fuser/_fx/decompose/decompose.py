@@ -47,10 +47,11 @@ _LIBRARY_OPS = (
     *(aten.addr, aten.baddbmm, aten.dot, aten.vdot, aten.mv, aten._euclidean_dist),
     *(aten._scaled_dot_product_flash_attention_for_cpu, aten._embedding_bag, aten.isin),
     *(aten.embedding_dense_backward, aten.im2col, aten.col2im, aten.avg_pool2d_backward),
-    *(aten.index_add, aten.index_copy, aten.index_fill, aten.unfold_backward),
+    aten.unfold_backward,
 )
 _MORE_OPS = (
     *(aten.linalg_vector_norm, aten.threshold, aten.hardtanh, aten.elu, aten.full_like),
+    aten.grid_sampler_2d,
     *UPSAMPLING,
 )
 

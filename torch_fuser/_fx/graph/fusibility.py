@@ -7,9 +7,19 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from torch_fuser._fx.graph.buffers import strides_are_seen
-from torch_fuser._fx.graph.nodes import aten, hint, is_dense, is_float8, is_view, tensors_of
+from torch_fuser._fx.graph.nodes import (
+    argument,
+    aten,
+    hint,
+    is_dense,
+    is_float8,
+    is_view,
+    tensors_of,
+    value,
+)
 from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
@@ -26,6 +36,10 @@ def in_table(target: Any) -> bool:
     return isinstance(target, OpOverload) and str(target) in _table()
 
 
+def family_of(target: Any) -> str:
+    return str(_table()[str(target)]["family"]) if in_table(target) else ""
+
+
 def is_reduction(node: Node) -> bool:
     """Whether an element of the result depends on a whole axis, as a sum's or a softmax's does."""
     return in_table(node.target) and bool(_table()[str(node.target)]["reduces"])
@@ -35,6 +49,28 @@ def _takes_float8(target: Any) -> bool:
     if in_table(target):
         return bool(_table()[str(target)]["takes_float8"])
     return target is aten.copy_.default or not isinstance(target, OpOverload)
+
+
+def _sort_refusal(node: Node) -> str:
+    x, axis = value(node.args[0]), argument(node, "dim")
+    length = x.shape[axis] if x.dim() else 1
+    gives_positions = any(user.args[1:] != (0,) for user in node.users)
+    if gives_positions and x.element_size() == 8:
+        return "kernels give the positions of elements of up to 32 bits"
+    takes_all = node.target in (aten.sort.default, aten.sort.stable)
+    if not takes_all and statically_known_true(value(node.args[1]) <= native.MOST_SELECTED):
+        return ""
+    # A vector's length is often a batch's, for which a guard would compile everything again.
+    holds = statically_known_true if x.dim() == 1 else guard_or_false
+    is_short = holds(length <= native.LONGEST_SORT)
+    return "" if is_short else "PyTorch's own kernels are faster for so long a sort"
+
+
+def _family_refusal(node: Node) -> str:
+    family = family_of(node.target)
+    if family == "scatter" and torch.are_deterministic_algorithms_enabled():
+        return "use_deterministic_algorithms is on"
+    return _sort_refusal(node) if family == "sort" else ""
 
 
 def refusal(node: Node, options: Options) -> str:
@@ -64,7 +100,7 @@ def refusal(node: Node, options: Options) -> str:
         is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
         if tensor.device != device and not (is_host_scalar and len(operands) > 1):
             return "it moves data between devices"
-    return device_refusal(device, options)
+    return device_refusal(device, options) or _family_refusal(node)
 
 
 def device_refusal(device: torch.device, options: Options) -> str:

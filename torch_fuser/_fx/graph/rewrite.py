@@ -54,6 +54,12 @@ def unrounded(operand: Any) -> Any:
     return operand.meta.get("unrounded", operand) if isinstance(operand, Node) else operand
 
 
+def shifted(tensor: torch.Tensor, axis: int, distance: int, fill: int) -> torch.Tensor:
+    """With each element moved so far along the axis."""
+    inner = [0, 0] * (tensor.dim() - 1 - axis % tensor.dim())
+    return aten.constant_pad_nd(tensor, [*inner, distance, -distance], fill)
+
+
 def inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

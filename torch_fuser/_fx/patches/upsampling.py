@@ -4,10 +4,8 @@ Left to itself, PyTorch traces one as gathers. Their gradients are accumulating 
 their indices and take many times as long as eager's backward.
 """
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +27,6 @@ NEAREST = [
 LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
 UPSAMPLING = [*NEAREST, *LINEAR, aten.upsample_bicubic2d]
 _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
-_is_whole = contextvars.ContextVar("upsampling_whole", default=False)
 
 
 def _with_sizes(op: Any, x: Tensor, sizes: Any, *rest: Any) -> Any:
@@ -57,36 +54,13 @@ def backward_of(packet: Any) -> Any:
     return getattr(aten, f"{packet.__name__}_backward").default
 
 
-def _install(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None:
-    """Other threads, and other compilers, still get what PyTorch has for that key."""
-    theirs = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        return (ours if _is_whole.get() else theirs)(*args, **kwargs)
-
-    op.py_kernels[key] = kernel
-    op._dispatch_cache.clear()
-
-
-@functools.cache
-def _install_kernels() -> None:
+def patch_upsampling(install: Callable[[OpOverload, DispatchKey, Any], None]) -> None:
     for packet in UPSAMPLING:
         for key in _KEYS:
-            _install(packet.vec, key, functools.partial(_with_sizes, packet))
+            install(packet.vec, key, functools.partial(_with_sizes, packet))
         forward, (autograd, composite) = packet.default, _KEYS
         if autograd in forward.py_kernels:
-            _install(forward, autograd, functools.partial(_undecomposed, forward))
+            install(forward, autograd, functools.partial(_undecomposed, forward))
         if composite in forward.py_kernels:
-            _install(forward, composite, lambda *_, **__: NotImplemented)
-        _install(backward_of(packet), DispatchKey.Meta, functools.partial(_blank_gradient, packet))
-
-
-@contextlib.contextmanager
-def upsampling_whole() -> Iterator[None]:
-    """While this holds, this thread's traces have each upsampling and its backward as one op."""
-    _install_kernels()
-    token = _is_whole.set(True)
-    try:
-        yield
-    finally:
-        _is_whole.reset(token)
+            install(forward, composite, lambda *_, **__: NotImplemented)
+        install(backward_of(packet), DispatchKey.Meta, functools.partial(_blank_gradient, packet))

@@ -111,7 +111,7 @@ class Backward:
                 source = _zeros_like(graph, tangent) if tangent in absent else tangent
                 given.replace_all_uses_with(source)
                 graph.erase_node(given)
-            if missing and has_optional_writes(module.graph):
+            if missing and has_optional_writes(graph):
                 warn_about_writes()
             for node in graph.find_nodes(op="placeholder") if self._has_met_hooks else ():
                 node.meta["private"] = False
@@ -137,21 +137,19 @@ class Backward:
         return boxed(run)
 
 
-def _warn_under_compiled_autograd(function: Any, writes: bool) -> None:
+def _warn_under_compiled_autograd(function: Any) -> None:
     """It never calls our backward, but each time it asks the node's function for a cache key."""
     key_of = function._compiled_autograd_key
 
     def warning_key(node: Any) -> Any:
         warn_if_hooked(node)
-        if writes:
-            warn_about_writes()
         return key_of(node)
 
     function._compiled_autograd_key = staticmethod(warning_key)
 
 
 def configuring_backward(
-    forward: Callable[..., Any], unmaterialized: bool, inner: list[int], writes: bool
+    forward: Callable[..., Any], unmaterialized: bool, inner: list[int]
 ) -> Callable[..., Any]:
     """Reaches the autograd node that a call makes, which AOTAutograd gives us no other way to."""
     configured: set[type] = set()
@@ -166,7 +164,7 @@ def configuring_backward(
                 function.metadata.bw_donated_idxs = []
                 if function not in configured:
                     configured.add(function)
-                    _warn_under_compiled_autograd(function, writes)
+                    _warn_under_compiled_autograd(function)
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
                 watch_results(node, [results[index] for index in inner])

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_fuser._fx.graph.buffers import has_effects, is_higher_order
-from torch_fuser._fx.graph.fusibility import is_fusible, is_reduction
+from torch_fuser._fx.graph.fusibility import family_of, is_fusible, is_reduction
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
     SYMBOLIC,
@@ -187,7 +187,7 @@ class _Chooser:
             return True
         if node.target is operator.getitem:
             return self._can_recompute(node.all_input_nodes[0])
-        if node not in self.fusible:
+        if node not in self.fusible or family_of(node.target) in ("scatter", "sort"):
             return False
         if node in self.costly and is_tensor(node) and _is_broadcast(node):
             return False  # RoPE's tables, which a kernel would compute again for every head

@@ -1,0 +1,184 @@
+"""Workloads beyond pointwise math and reductions: scatters, scans, selections and quantization."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.workloads import F32, Input, Workload, rms_norm
+
+FP8 = torch.float8_e4m3fn
+Tensors = tuple[Tensor, ...]
+Shapes = list[tuple[int, ...]]
+_EXPERTS_PER_TOKEN, _EDGES_PER_NODE = 4, 20
+
+
+def scaled_embedding(table: Tensor, ids: Tensor) -> Tensor:
+    return F.embedding(ids, table) * 45.25
+
+
+def combine_experts(results: Tensor, gates: Tensor, owner: Tensor) -> Tensor:
+    total = results.new_zeros(len(results) // _EXPERTS_PER_TOKEN, results.shape[1])
+    return total.index_add(0, owner, results * gates[:, None])
+
+
+def pass_messages(x: Tensor, weight: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    messages = x.index_select(0, source) * weight[:, None]
+    return torch.zeros_like(x).scatter_add(0, target[:, None].expand_as(messages), messages).relu()
+
+
+def softmax_by_segment(scores: Tensor, target: Tensor) -> Tensor:
+    empty = scores.new_zeros(len(scores) // _EDGES_PER_NODE, 8)
+    index = target[:, None].expand_as(scores)
+    peaks = empty.scatter_reduce(0, index, scores, "amax", include_self=False)
+    shifted = (scores - peaks[target]).exp()
+    return shifted / empty.index_add(0, target, shifted)[target]
+
+
+def decay_along_rows(x: Tensor) -> Tensor:
+    return (-F.softplus(x)).cumsum(-1).exp()
+
+
+def decay_between_steps(a: Tensor) -> Tensor:
+    steps = a.shape[1]
+    below = torch.ones(steps, steps, dtype=torch.bool, device=a.device).tril(-1)
+    return a[..., None].expand(-1, -1, steps).masked_fill(~below, 0).cumsum(-2).exp().tril()
+
+
+def render_rays(density: Tensor, colour: Tensor) -> Tensor:
+    alpha = 1 - torch.exp(-0.05 * F.softplus(density))
+    passed = F.pad(1 - alpha + 1e-10, (1, -1), value=1.0).cumprod(-1)
+    return ((alpha * passed)[..., None] * colour.sigmoid()).sum(1)
+
+
+def route_tokens(logits: Tensor) -> Tensors:
+    gates, experts = logits.softmax(-1).topk(8)
+    return gates / gates.sum(-1, keepdim=True), experts
+
+
+def keep_top_fifty(logits: Tensor) -> Tensor:
+    logits = logits / 0.8
+    return logits.masked_fill(logits < logits.topk(50).values[:, -1:], -torch.inf).softmax(-1)
+
+
+def sort_short_rows(x: Tensor) -> Tensor:
+    return x.abs().sort(-1).values.diff()
+
+
+def _to_fp8(x: Tensor) -> Tensors:
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 448
+    return (x.float() / scale).clamp(-448, 448).to(FP8), scale
+
+
+def rms_norm_to_fp8(x: Tensor, weight: Tensor) -> Tensors:
+    return _to_fp8(rms_norm(x, weight))
+
+
+def swiglu_to_fp8_blocks(gate_up: Tensor) -> Tensors:
+    gate, up = gate_up.chunk(2, -1)
+    values, scales = _to_fp8((F.silu(gate) * up).unflatten(-1, (-1, 128)))
+    return values.flatten(-2), scales.squeeze(-1)
+
+
+def fp8_in_both_orders(x: Tensor, scale: Tensor) -> Tensors:
+    values = (x.float() * scale).clamp(-448, 448).to(FP8)
+    return values, values.t().contiguous(), x.abs().amax()
+
+
+def unpack_int4(packed: Tensor, scales: Tensor) -> Tensor:
+    nibbles = torch.stack((packed & 15, packed >> 4), -1).view(*scales.shape, 128)
+    return ((nibbles.to(scales.dtype) - 8) * scales[..., None]).flatten(1)
+
+
+def _rows_of_first(count: int, small_count: int, fraction: int = 1) -> Input:
+    """Random positions among the rows of the first input, or among that fraction of them."""
+
+    def draw(shapes: Shapes, device: str) -> Tensor:
+        return torch.randint(shapes[0][0] // fraction, shapes[-1], device=device)
+
+    return Input((count,), (small_count,), draw=draw)
+
+
+def _owners(shapes: Shapes, device: str) -> Tensor:
+    return torch.randperm(shapes[0][0], device=device) % (shapes[0][0] // _EXPERTS_PER_TOKEN)
+
+
+def _bytes(shapes: Shapes, device: str) -> Tensor:
+    return torch.randint(256, shapes[0], device=device, dtype=torch.uint8)
+
+
+def _small_steps(shapes: Shapes, device: str) -> Tensor:
+    return torch.randn(shapes[0], device=device) * 0.05
+
+
+def _make(
+    family: str,
+    function: Callable[..., Any],
+    *inputs: Input,
+    modes: str = "forward",
+    repeats: bool = True,
+) -> list[Workload]:
+    names = {"forward": function.__name__, "train": f"{function.__name__}.train"}
+    return [
+        Workload(names[m], family, function, inputs, m == "train", repeats) for m in modes.split()
+    ]
+
+
+_BOTH = "forward train"
+WIDER_WORKLOADS = [
+    *_make(
+        "scatter",
+        scaled_embedding,
+        Input((32000, 2048), (11, 24)),
+        _rows_of_first(32768, 30),
+        modes="train",
+    ),
+    *_make(
+        "scatter",
+        combine_experts,
+        Input((32768, 4096), (28, 24)),
+        Input((32768,), (28,)),
+        Input((32768,), (28,), draw=_owners),
+        modes=_BOTH,
+        repeats=False,
+    ),
+    *_make(
+        "scatter",
+        pass_messages,
+        Input((200_000, 128), (9, 8), F32),
+        Input((1_000_000,), (40,), F32, grad=False),
+        *[_rows_of_first(1_000_000, 40)] * 2,
+        modes=_BOTH,
+        repeats=False,
+    ),
+    *_make(
+        "scatter",
+        softmax_by_segment,
+        Input((4_000_000, 8), (100, 8), F32),
+        _rows_of_first(4_000_000, 100, _EDGES_PER_NODE),
+        repeats=False,
+    ),
+    *_make("scan", decay_along_rows, Input((16384, 2048), (5, 70), F32), modes=_BOTH),
+    *_make("scan", decay_between_steps, Input((4096, 128), (3, 9), draw=_small_steps)),
+    *_make(
+        "scan",
+        render_rays,
+        Input((65536, 192), (6, 40), F32),
+        Input((65536, 192, 3), (6, 40, 3), F32),
+        modes=_BOTH,
+    ),
+    *_make("select", route_tokens, Input((262144, 128), (6, 20), F32), modes=_BOTH),
+    *_make("select", keep_top_fifty, Input((256, 128256), (3, 300), F32)),
+    *_make("select", sort_short_rows, Input((131072, 256), (5, 20), F32)),
+    *_make("quantize", rms_norm_to_fp8, Input((16384, 7168), (5, 96)), Input((7168,), (96,))),
+    *_make("quantize", swiglu_to_fp8_blocks, Input((8192, 28672), (3, 512))),
+    *_make("quantize", fp8_in_both_orders, Input((16384, 8192), (48, 80)), Input((), (), F32)),
+    *_make(
+        "quantize",
+        unpack_int4,
+        Input((14336, 4096), (5, 128), draw=_bytes),
+        Input((14336, 64), (5, 2)),
+    ),
+]

@@ -1,0 +1,157 @@
+"""Scatters, with what feeds them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import assert_like_eager, compiled, random, results_and_gradients
+from declining import allow_declined
+from helpers import assert_fused
+
+import torch_fuser
+
+
+def whole_numbers(*shape, device, dtype=torch.float32):
+    """Their sums are exact, in any order."""
+    return torch.randint(-3, 4, shape, device=device).to(dtype)
+
+
+@pytest.mark.parametrize("width", [1, 3, 6, 16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_adds_take_the_widest_vector(dtype, width, device):
+    def function(base, index, x):
+        return base.index_add(0, index, x * 2)
+
+    base, x = (whole_numbers(rows, width, device=device, dtype=dtype) for rows in (7, 40))
+    inputs = [base, torch.randint(7, (40,), device=device), x]
+    _, adding = torch_fuser.explain(function, *inputs).kernels
+    widest = {6: 2, 16: 16 // dtype.itemsize}.get(width)
+    assert (f"storeAddVector<{widest}>" if widest else "storeAdd(") in adding.source
+    assert_like_eager(function, inputs)
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_every_atomic_compiles(dtype, gpu):
+    def function(base, index, x):
+        sums = [base[:, :n].index_add(0, index, x[:, :n]) for n in (1, 2, 4, 8)]
+        return sums, base.index_reduce(0, index, x, "prod"), base.index_reduce(0, index, x, "amax")
+
+    base, x = torch.ones(7, 8, dtype=dtype), torch.ones(40, 8, dtype=dtype)
+    report = torch_fuser.explain(function, base, torch.zeros(40).long(), x, gpu=gpu)
+    assert not report.unfused
+    assert all(kernel.registers for kernel in report.kernels)
+
+
+@pytest.mark.parametrize("includes_base", [False, True])
+@pytest.mark.parametrize("how", ["sum", "prod", "mean", "amax", "amin"])
+def test_each_reduction_and_its_gradient(how, includes_base, device):
+    def function(base, index, x):
+        return base.scatter_reduce(1, index, x, how, include_self=includes_base)
+
+    base, x = random(5, 12, device=device), random(5, 14, device=device)
+    assert_like_eager(function, [base, torch.randint(12, (5, 14), device=device), x])
+
+
+@pytest.mark.parametrize("how", ["amax", "amin"])
+def test_nan_wins_a_maximum(how, device):
+    base = torch.tensor([0, torch.nan, -torch.nan, 1, -torch.inf, torch.inf], device=device)
+    x = torch.tensor([-torch.nan, 5, 5, -5, -torch.inf, torch.inf], device=device)
+    index = torch.arange(6, device=device)
+    assert_like_eager(lambda base, x: base.scatter_reduce(0, index, x, how), [base, x])
+
+
+def test_scatters_into_one_tensor_keep_their_order(device):
+    def function(x, first, second):
+        y = x.index_fill(0, first, 7).index_copy(0, second, x[:3].sin())
+        return y.index_put((first[:, None], second), x[0, :3].cos())
+
+    first, second = torch.tensor([[1, -2, 3], [3, 4, 0]], device=device)
+    inputs = [random(6, 8, device=device), first, second]
+    assert_like_eager(function, inputs)
+    with torch.no_grad(), assert_fused(launches=4):  # one copy, and the three
+        compiled(function)(*inputs)
+
+
+def test_one_value_under_a_mask_is_a_choice(device):
+    def function(x):
+        y = x.sin()
+        y[x[:, 0] > 0] = torch.tensor(2.0, device=x.device)
+        return y
+
+    assert_like_eager(
+        function, [random(9, 4, device=device, grad=False)], unfused=["lift_fresh_copy"]
+    )
+
+
+def embedding(table, ids):
+    return F.embedding(ids % len(table), table, padding_idx=2) * 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        embedding,
+        lambda x, ids: x[ids].sin(),
+        lambda x, ids: x[:, ids],
+        lambda x, ids: x.view(5, 4, -1)[ids[:, :1], :, ids[0]],
+        lambda x, ids: x.view(2, 5, -1)[:, ids, ids.flip(0)],
+    ],
+)
+def test_the_backward_of_a_lookup_repeats_bit_for_bit(function, dynamic, device):
+    inputs = [random(10, 16, device=device), torch.randint(-5, 5, (6, 50), device=device)]
+    fused = compiled(function, dynamic=dynamic)
+    assert_like_eager(function, inputs, fused, unfused=["sort"] if dynamic else [])
+    first, second = (results_and_gradients(fused, inputs) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_deterministic_algorithms_leave_scatters_to_pytorch(device):
+    x, index = random(30, 4, device=device, grad=False), torch.randint(5, (30,), device=device)
+    (left,) = torch_fuser.explain(lambda x: x.index_add(0, index, x.sin()), x).unfused
+    assert left.reason == "use_deterministic_algorithms is on"
+    program = (
+        "fuser 1\n%x = tensor\n%i = tensor\n%y = aten.index_add.default(%x, 0, %i, %x)\nreturn %y"
+    )
+    with allow_declined(), assert_fused(launches=0):
+        (actual,) = torch.ops.fuser.run(program, [x, index], [])
+    assert torch.equal(actual, x.index_add(0, index, x))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it ends the process, as in eager")
+@pytest.mark.parametrize(("rows", "position"), [(4, 4), (4, -5), (1, 1), (4, 2**32)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x.index_add(0, i, x[:1]),
+        lambda x, i: x.index_put((i,), x[0]),
+        lambda x, i: x.index_put((i,), x[0], accumulate=True),
+    ],
+)
+def test_an_index_out_of_range_fails(function, rows, position):
+    with pytest.raises(IndexError):
+        compiled(function)(torch.ones(rows, 8), torch.tensor([position]))
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_searches(right, device):
+    def function(x, bounds):
+        found = torch.searchsorted(bounds, x * 2, right=right)
+        return found, torch.bucketize(x, bounds[0], right=right, out_int32=True)
+
+    x, bounds = whole_numbers(3, 40, device=device), whole_numbers(3, 21, device=device)
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert_like_eager(function, [x, bounds.sort().values])
+
+
+def test_grid_sample(device):
+    x, grid = random(2, 3, 5, 6, device=device, grad=False), torch.randn(2, 4, 7, 2, device=device)
+    assert_like_eager(lambda x, grid: F.grid_sample(x, grid, align_corners=False), [x, grid])
