@@ -85,9 +85,8 @@ def main() -> None:
         for name, results in record.results.items()
     ]
     print(workload_job.LEGEND, format_table(rows), sep="\n\n")
-    print(
-        f"\nCliffs on {record.facts['device']}: {sum('cliff' in row for row in rows)} of {len(rows)} points"
-    )
+    cliffs = sum("cliff" in row for row in rows)
+    print(f"\nCliffs on {record.facts['device']}: {cliffs} of {len(rows)} points")
     record.finish()
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.further_workloads import distances
 from benchmarks.workloads import F32, Input, Workload, rms_norm
 
 FP8 = torch.float8_e4m3fn
@@ -92,6 +93,22 @@ def unpack_int4(packed: Tensor, scales: Tensor) -> Tensor:
     return ((nibbles.to(scales.dtype) - 8) * scales[..., None]).flatten(1)
 
 
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x[rows] * 2
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    return x.max(-1).values
+
+
+def bilinear_to_odd_size(x: Tensor) -> Tensor:
+    return F.interpolate(x, (x.shape[2] * 2 - 1, x.shape[3] * 2 - 1), mode="bilinear")
+
+
+def circular_padding(x: Tensor) -> Tensor:
+    return F.pad(x.relu(), (1, 1, 1, 1), mode="circular")
+
+
 def _rows_of_first(count: int, small_count: int, fraction: int = 1) -> Input:
     """Random positions among the rows of the first input, or among that fraction of them."""
 
@@ -160,6 +177,17 @@ WIDER_WORKLOADS = [
         _rows_of_first(4_000_000, 100, _EDGES_PER_NODE),
         repeats=False,
     ),
+    *_make(
+        "other",
+        take_rows,
+        Input((100_000, 512), (11, 24)),
+        _rows_of_first(131072, 30),
+        modes="train",
+    ),
+    *_make("other", row_peaks, Input((32768, 4096), (5, 70))),
+    *_make("other", distances, *[Input((16, 2048, 16), (2, 9, 16), F32)] * 2, modes=_BOTH),
+    *_make("other", bilinear_to_odd_size, Input((16, 256, 65, 65), (2, 3, 5, 5)), modes=_BOTH),
+    *_make("other", circular_padding, Input((16, 128, 128, 128), (2, 3, 8, 8)), modes=_BOTH),
     *_make("scan", decay_along_rows, Input((16384, 2048), (5, 70), F32), modes=_BOTH),
     *_make("scan", decay_between_steps, Input((4096, 128), (3, 9), draw=_small_steps)),
     *_make(

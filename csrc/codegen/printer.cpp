@@ -327,7 +327,8 @@ class Printer {
     const std::string site = out_.freshName("");
     reducers_ += str("  GroupScan<", reducerName(tensor), ", ", storedType(tensor.type), ", ",
                      threadGroup(s, "group_scan.cuh"), ", ", site, ", ", s.extent, ", ", s.width,
-                     ", ", tensor.op.reverse ? "true" : "false", "> groupScan", site, ";\n");
+                     ", ", tensor.op.reverse ? "true" : "false", ", ",
+                     tensor.op.exclusive ? "true" : "false", "> groupScan", site, ";\n");
     out_.line(str("groupScan", site, "(", variable(tensor), ");"));
   }
 

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "flat/axis_mapping.h"
+#include "flat/ordered_use.h"
 #include "flat/value_builder.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -126,53 +127,32 @@ class Flattener {
     return indices;
   }
 
-  // The kernel axis that a scan or a sort runs along, and whether it runs against it. The use may
-  // be flipped, shifted or cut short, so long as that axis has the first element.
-  std::pair<int, bool> orderedAxis(const IndexedUse& use) const {
-    const char* const kElsewhere = "a scan's or a sort's result is needed in another order";
-    const Tensor& tensor = *use.tensor;
-    Indices others = use.at;
-    const Expr index = std::exchange(others[tensor.op.position], 0);
-    const AxisSet axes = flat_.axesOf(index);
-    FUSER_REFUSE_UNLESS(std::popcount(axes) == 1 && (axes & axesOf(others)) == 0, kElsewhere);
-    for (const Expr& each : use.at) {
-      visit(each, [&](const Expr& part) {
-        FUSER_REFUSE_UNLESS(part.isConstant() || !valueOfSymbol_.contains(part), kElsewhere);
-      });
-    }
-    const int axis = members(axes)[0];
-    const Expr start = substitute(index, {flat_.axes[axis]}, {0});
-    const bool reverse = index == start - flat_.axes[axis];
-    Sizes& sizes = flat_.source->sizes;
-    FUSER_REFUSE_UNLESS(reverse || index == start + flat_.axes[axis], kElsewhere);
-    FUSER_REFUSE_UNLESS(!sizes.isLess(0, reverse ? start - flat_.extent(axis) + 1 : start),
-                        kElsewhere);
-    FUSER_REFUSE_UNLESS(tensor.op.kind == OpKind::Scan ||
-                            (index == flat_.axes[axis] &&
-                             sizes.isEqual(flat_.extent(axis), tensor.extent(tensor.op.position))),
-                        "what follows a sort needs only some of a row");
-    return {axis, reverse};
+  // Where a scan or a sort needs its operands: wherever they have an element, whatever the mask of
+  // its own use is.
+  IndexedUse operandsOfOrdered(const IndexedUse& use) const {
+    IndexedUse operands{use.tensor, describeUse(flat_, *use.tensor, use.at).operandAt};
+    if (use.mask != 1) operands.mask = isInside(*use.tensor, operands.at);
+    FUSER_REFUSE_UNLESS(operands.mask != 0, "a scan's or a sort's result is masked out");
+    return operands;
   }
 
-  // A scan or a sort needs its operand wherever that has an element, whatever its own use needs.
-  static Expr isInside(const IndexedUse& use) {
+  static Expr isInside(const Tensor& tensor, const Indices& at) {
     Expr inside = 1;
-    for (int i = 0; i < count(use.at) && use.mask != 1; ++i)
-      inside = both(inside, inRange(use.at[i], use.tensor->extent(i)));
+    for (int i = 0; i < count(at); ++i) inside = both(inside, inRange(at[i], tensor.extent(i)));
     return inside;
   }
 
   int ordered(const IndexedUse& use, const std::vector<int>& operands) {
-    FUSER_REFUSE_UNLESS(!operands.empty(), "a scan's or a sort's result is masked out");
-    const auto [axis, reverse] = orderedAxis(use);
+    const OrderedUse found = describeUse(flat_, *use.tensor, use.at);
     FlatValue value{.op = use.tensor->op,
                     .type = use.tensor->type,
                     .operands = operands,
                     .axes = axesOf(use.at),
-                    .ordered = only(axis)};
-    value.op.reverse = reverse;
+                    .ordered = only(found.axis)};
+    value.op.reverse = found.reverse;
+    value.op.exclusive = found.exclusive;
     value.op.position = 0;
-    value.op.condition = isInside(use);
+    value.op.condition = operandsOfOrdered(use).mask;
     return builder_.add(std::move(value));
   }
 
@@ -200,9 +180,11 @@ class Flattener {
   }
 
   std::optional<IndexedUse> nextUse(Pending& pending) {
-    const auto& [tensor, at, mask] = pending.use;
+    if (pending.visited == 0 && bufferOf_(pending.use.tensor)) return std::nullopt;
+    const bool isOrdered = has(pending.use.tensor->op.kind, kOrdered);
+    const auto [tensor, at, mask] = isOrdered ? operandsOfOrdered(pending.use) : pending.use;
     const int operands = count(tensor->operands);
-    if (pending.visited == 0 && bufferOf_(tensor)) return std::nullopt;
+    insideOrdered_ += isOrdered ? (pending.visited == 0) - (pending.visited == operands) : 0;
     while (pending.visited < operands) {
       // A gather needs its indices before it can index its source.
       const bool gathers = tensor->op.kind == OpKind::Gather;
@@ -210,9 +192,7 @@ class Flattener {
       ++pending.visited;
       const bool reduces = tensor->op.kind == OpKind::Reduce;
       Element element = operandElement(*tensor, operand, reduces ? mapping_.of(tensor) : at);
-      const Expr within = reduces                          ? 1
-                          : has(tensor->op.kind, kOrdered) ? isInside(pending.use)
-                                                           : both(mask, element.exists);
+      const Expr within = reduces ? 1 : both(mask, element.exists);
       if (within == 0) continue;
       if (gathers && operand == 0) pointAt(*tensor, pending.values, element.indices);
       for (const Expr& index : element.indices) {
@@ -295,6 +275,8 @@ class Flattener {
       if (mask != 1 && inRange(at[i], tensor.extent(i)) == 0)
         return builder_.constant(false, tensor.type);
     }
+    // What a scan takes in is often needed beside it too. Without a mask it is the same value.
+    if (insideOrdered_ > 0 && isInside(tensor, at) == 1) mask = 1;
     builder_.statement = -1;
     return formula(
         {.op = {.kind = OpKind::Read, .expr = addressOf(layout, at), .condition = std::move(mask)},
@@ -385,6 +367,7 @@ class Flattener {
   FlatFusion flat_;
   ValueBuilder builder_{flat_};
   std::unordered_set<const Tensor*> stored_;
+  int insideOrdered_ = 0;  // the scans and sorts that wait for their operands
   std::unordered_map<IndexedUse, int, IndexedUseHash> valueOfUse_;
   std::unordered_map<Expr, int> valueOfSymbol_;
 };

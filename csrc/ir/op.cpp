@@ -86,7 +86,7 @@ std::string toString(const Op& op) {
     case OpKind::Reduce:
       return std::string(info(op.reducer).name);
     case OpKind::Scan:
-      return str(op.reverse ? "reverse_" : "", "scan<",
+      return str(op.reverse ? "reverse_" : "", op.exclusive ? "exclusive_" : "", "scan<",
                  op.combiner ? "combiner" : info(op.reducer).name,
                  op.condition == 1 ? "" : str(" if ", op.condition), ">");
     case OpKind::Cast:

@@ -111,6 +111,7 @@ struct Op {
   Reducer reducer = Reducer::Sum;
   std::shared_ptr<const Combiner> combiner;  // of a Scan, in place of its reducer
   bool reverse = false;
+  bool exclusive = false;  // of a Scan: each result leaves its own element out
   StoreMode mode = StoreMode::Set;
   DType source = DType::Float;
   Number value = false;

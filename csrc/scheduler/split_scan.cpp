@@ -17,13 +17,13 @@ constexpr int64_t kShortestPiece = 32;
 constexpr int64_t kRowPiece = 4;  // elements, for each thread of the largest block
 constexpr int64_t kFewestPieces = 4;
 
-// Each piece's scans must be computable from memory alone.
+// Each piece's scans must be computable from memory alone, and end in the piece's total.
 bool scansOnlyLoads(const FlatFusion& flat) {
   const std::vector<bool> follows =
       flat.computedFrom([&](int i) { return flat.values[i].ordered != 0; });
   return std::ranges::none_of(flat.values, [&](const FlatValue& value) {
     const auto isLate = [&](int operand) -> bool { return follows[operand]; };
-    return value.reduced != 0 ||
+    return value.reduced != 0 || value.op.exclusive ||
            (value.ordered != 0 && std::ranges::any_of(value.operands, isLate));
   });
 }

@@ -155,3 +155,20 @@ def test_searches(right, device):
 def test_grid_sample(device):
     x, grid = random(2, 3, 5, 6, device=device, grad=False), torch.randn(2, 4, 7, 2, device=device)
     assert_like_eager(lambda x, grid: F.grid_sample(x, grid, align_corners=False), [x, grid])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("mode", "is_weighted"), [("sum", False), ("sum", True), ("mean", False)])
+def test_bags_of_one_size(mode, is_weighted, dynamic, device):
+    def function(table, ids, weights):
+        weights = weights.exp() if is_weighted else None
+        return F.embedding_bag(ids, table, mode=mode, per_sample_weights=weights).tanh()
+
+    ids, weights = (
+        torch.randint(9, (6, 5), device=device),
+        random(6, 5, device=device, grad=is_weighted),
+    )
+    inputs = [random(9, 8, device=device), ids, weights]
+    assert_like_eager(
+        function, inputs, compiled(function, dynamic=dynamic), unfused=["sort"] if dynamic else []
+    )

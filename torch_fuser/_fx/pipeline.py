@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from torch_fuser._fx.decompose.associative_scan import rewrite_associative_scans
 from torch_fuser._fx.decompose.average_pooling import rewrite_average_pooling
+from torch_fuser._fx.decompose.bags import rewrite_bags
 from torch_fuser._fx.decompose.borders import rewrite_borders
 from torch_fuser._fx.decompose.complex_numbers import rewrite_complex_products
 from torch_fuser._fx.decompose.decompose import decompose
@@ -65,6 +66,7 @@ REWRITES = [
     Pass(rewrite_borders),
     Pass(rewrite_complex_products),
     Pass(rewrite_scatters),
+    Pass(rewrite_bags),
     Pass(rewrite_sorted_sums),
     Pass(rewrite_associative_scans),
     Pass(decompose),

@@ -6,7 +6,8 @@
 // call goes on from where the last one ended.
 //
 // All threads of the block, and all blocks of a cluster group, must make the same calls.
-template <class Reducer, class State, class Group, int Site, int Run, int Width, bool Reverse>
+template <class Reducer, class State, class Group, int Site, int Run, int Width, bool Reverse,
+          bool Exclusive>
 class GroupScan {
  public:
   FUSER_DEVICE GroupScan() { FUSER_UNROLL for (int w = 0; w < Width; ++w) carried_[w] = nothing(); }
@@ -24,7 +25,7 @@ class GroupScan {
       FUSER_UNROLL for (int r = 1; r < Run; ++r) at(run, r) = joined(at(run, r - 1), at(run, r));
       before[run] = nothing();
       totals[run] = at(run, Run - 1);
-      acrossLanes(before[run], totals[run]);
+      if constexpr (kSharing > 1) acrossLanes(before[run], totals[run]);
     }
     if constexpr (kParts > 1) acrossParts(before, totals);
     if constexpr (Group::kBlocks > 1) {
@@ -35,7 +36,10 @@ class GroupScan {
     FUSER_UNROLL for (int run = 0; run < kRuns; ++run) {
       State& carried = carried_[run % Width];
       const State prefix = joined(carried, before[run]);
-      FUSER_UNROLL for (int r = 0; r < Run; ++r) at(run, r) = joined(prefix, at(run, r));
+      FUSER_UNROLL for (int r = Run - 1; r >= Exclusive; --r) {
+        at(run, r) = joined(prefix, at(run, r - Exclusive));
+      }
+      if constexpr (Exclusive) at(run, 0) = prefix;
       carried = joined(carried, totals[run]);
     }
   }
@@ -59,14 +63,23 @@ class GroupScan {
     return earlier;
   }
 
-  // Each step doubles the set of lanes that `total` is of. `before` is of those in it that precede.
+  // From this member's `total` to that of its part. `before` is that of the members that precede
+  // it.
   static FUSER_DEVICE void acrossLanes(State& before, State& total) {
-    FUSER_UNROLL for (int distance = kNear; distance < kNear * kSharing; distance *= 2) {
-      const State other = stateOfPartner<Group>(total, distance);
-      const bool follows = ((Group::thread() & distance) != 0) != Reverse;
-      if (follows) before = joined(other, before);
-      total = joined(follows ? other : total, follows ? total : other);
+    constexpr int kLanes = kNear * kSharing;
+    constexpr int kStep = Reverse ? -kNear : kNear;
+    const int lane = Group::thread() % kLanes;
+    const int preceding = Reverse ? kSharing - 1 - lane / kNear : lane / kNear;
+    const auto ofEarlier = [&](int members) {
+      return stateOfLane<Group>(total, (lane - members * kStep) & (kLanes - 1), kLanes);
+    };
+    FUSER_UNROLL for (int distance = 1; distance < kSharing; distance *= 2) {
+      const State earlier = ofEarlier(distance);
+      if (preceding >= distance) total = joined(earlier, total);
     }
+    const State earlier = ofEarlier(1);
+    if (preceding > 0) before = earlier;
+    total = ofEarlier(preceding - (kSharing - 1));
   }
 
   // The same for the totals of Count parts in shared memory, of which this thread's is `own`.

@@ -26,6 +26,11 @@ struct SortedLists {
   }
 
  private:
+  static FUSER_DEVICE Key pick(bool lesser, Key a, Key b) {
+    if constexpr (sizeof(Key) == 8) return (b < a) == lesser ? b : a;
+    return lesser ? (b < a ? b : a) : (b < a ? a : b);
+  }
+
   static FUSER_DEVICE void finishMerge(Key* keys, int longest) {
     FUSER_UNROLL for (int distance = Length / 2; distance > 0; distance /= 2) {
       if (distance <= longest) compare(keys, distance, distance);
@@ -39,11 +44,12 @@ struct SortedLists {
     FUSER_UNROLL for (int r = 0; r < Run; ++r) {
       if (top >= Run) {
         const bool takesLesser = (Group::member() & top / Run) == 0;
-        keys[r] = (other[r] < keys[r]) == takesLesser ? other[r] : keys[r];
+        keys[r] = pick(takesLesser, keys[r], other[r]);
       } else if ((r & top) == 0) {
         const Key own = keys[r];
         keys[r] = other[r] < own ? other[r] : own;
-        keys[r ^ mask] = other[r] < own ? own : other[r];
+        // For 64 bits, the compiler would compare a second time.
+        keys[r ^ mask] = sizeof(Key) == 8 ? own ^ other[r] ^ keys[r] : pick(false, own, other[r]);
       }
     }
   }

@@ -86,9 +86,13 @@ OpDefinition::Translation extremes(const std::vector<Reducer>& reducers) {
 }
 
 // Yields the position, after the value if there are two results.
-OpDefinition::Translation positionOf(Reducer reducer) {
+OpDefinition::Translation positionOf(Reducer ofValues, Reducer reducer) {
   return [=](OpCall& call) {
     const Reduction r(call);
+    if (call.resultCount() == 2 && !call.isUsed(1)) {
+      r.yield(r.over(ofValues, r.candidates()), r.self.dtype());
+      return call.yieldNone();
+    }
     const bool isBool = r.self.dtype() == DType::Bool;
     FUSER_SUPPORTED(!isBool || call.resultCount() == 2, "it does not take bool");
     const Term found = r.over(reducer, isBool ? as(r.candidates(), DType::Int32) : r.candidates());
@@ -254,8 +258,8 @@ void addReductionOps(OpTable& t) {
         std::tuple("min", Reducer::Min, Reducer::ArgMin)}) {
     t.add(name, "self", extremes({reducer}));
     t.add(str("a", name), "self, dim=[], keepdim=False", extremes({reducer}));
-    t.add(str("arg", name), "self, dim=None, keepdim=False", positionOf(withPosition));
-    t.add(str(name, ".dim"), "self, dim, keepdim=False", pair, positionOf(withPosition));
+    t.add(str("arg", name), "self, dim=None, keepdim=False", positionOf(reducer, withPosition));
+    t.add(str(name, ".dim"), "self, dim, keepdim=False", pair, positionOf(reducer, withPosition));
   }
   t.add("aminmax", "self, dim=None, keepdim=False", pair, extremes({Reducer::Min, Reducer::Max}));
 

@@ -87,7 +87,10 @@ def find_failure(program, device, backend="fuser"):
         except Exception as error:
             error = getattr(error, "inner_exception", error)
             return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
-        expected = _in_eager(program, device, habits - _EDITS, caller.masks)
+        try:  # with the masks, a checkpoint goes as far as its dropout, which vmap refuses
+            expected = _in_eager(program, device, habits - _EDITS, caller.masks)
+        except RuntimeError as error:
+            raise InvalidError from error
         exact = _in_eager(program, device, habits - _EDITS - {"autocast"}, caller.masks, True)
     is_half = not habits.isdisjoint({"bfloat16", "autocast"})
     epsilon = torch.finfo(torch.bfloat16).eps if is_half else 64 * torch.finfo(torch.float32).eps

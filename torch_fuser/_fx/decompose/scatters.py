@@ -67,11 +67,13 @@ def _fills_under_a_mask(node: Node) -> bool:
 
 def rewrite_scatters(rewriter: Rewriter) -> None:
     for node in rewriter.graph.nodes:
-        if node.target in _ADDS and not refusal(node, rewriter.options) and _has_few_to_a_row(node):
+        is_put = node.target is aten.index_put.default
+        if not (is_put or node.target in _ADDS) or refusal(node, rewriter.options):
+            continue
+        if not is_put and _has_few_to_a_row(node):
             base, axis, index, source = node.args
             operands = base, axis % value(base).dim(), index, source
             rewriter.replace(node, rewriter.call(node, _choose, *operands, _ADDS[node.target]))
-        elif node.target is aten.index_put.default and not refusal(node, rewriter.options):
-            if _fills_under_a_mask(node):
-                base, (mask,), filler = node.args[:3]
-                rewriter.replace(node, rewriter.call(node, _fill, base, mask, filler))
+        elif is_put and _fills_under_a_mask(node):
+            base, (mask,), filler = node.args[:3]
+            rewriter.replace(node, rewriter.call(node, _fill, base, mask, filler))

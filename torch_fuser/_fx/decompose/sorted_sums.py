@@ -1,5 +1,4 @@
-"""The scatters that add in the same order in each run: an accumulating `index_put`, and the backward
-of `embedding`.
+"""Scatters that repeat bit for bit: an accumulating `index_put`, and `embedding`'s backward.
 
 As in eager, the indices are sorted. A scan then sums each run of equal ones, and only the last
 element of a run adds its sum to the result.
@@ -95,10 +94,10 @@ def _can_accumulate(node: Node) -> bool:
 
 def rewrite_sorted_sums(rewriter: Rewriter) -> None:
     for node in rewriter.graph.nodes:
+        is_put = node.target is aten.index_put.default
         if node.target is aten.embedding_dense_backward.default and _is_plain(node, rewriter):
             *operands, scales_by_frequency = node.args
             if not scales_by_frequency and _has_few_rows([value(operands[2])]):
                 rewriter.replace(node, rewriter.call(node, _embedding_backward, *operands))
-        elif node.target is aten.index_put.default and _is_plain(node, rewriter):
-            if _can_accumulate(node):
-                rewriter.replace(node, rewriter.call(node, _accumulate, *node.args[:3]))
+        elif is_put and _is_plain(node, rewriter) and _can_accumulate(node):
+            rewriter.replace(node, rewriter.call(node, _accumulate, *node.args[:3]))
