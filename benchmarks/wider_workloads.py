@@ -1,5 +1,6 @@
 """Workloads beyond pointwise math and reductions: scatters, scans, selections and quantization."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -109,13 +110,13 @@ def circular_padding(x: Tensor) -> Tensor:
     return F.pad(x.relu(), (1, 1, 1, 1), mode="circular")
 
 
+def _positions(fraction: int, shapes: Shapes, device: str) -> Tensor:
+    return torch.randint(shapes[0][0] // fraction, shapes[-1], device=device)
+
+
 def _rows_of_first(count: int, small_count: int, fraction: int = 1) -> Input:
     """Random positions among the rows of the first input, or among that fraction of them."""
-
-    def draw(shapes: Shapes, device: str) -> Tensor:
-        return torch.randint(shapes[0][0] // fraction, shapes[-1], device=device)
-
-    return Input((count,), (small_count,), draw=draw)
+    return Input((count,), (small_count,), draw=functools.partial(_positions, fraction))
 
 
 def _owners(shapes: Shapes, device: str) -> Tensor:

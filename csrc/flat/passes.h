@@ -22,7 +22,8 @@ void arrangeAxes(FlatFusion& flat);
 void shareDivisors(FlatFusion& flat);
 
 // A table that is too large for the cache to keep, such as an attention bias that every batch adds,
-// is taken a tile at a time. The tiles become the outermost axis, so its readers run together.
+// is taken a tile at a time. The tiles become the outermost axis, so its readers run together. A
+// table whose rows are gathered or scattered is likewise taken a few columns at a time.
 void tileForReuse(FlatFusion& flat, int64_t cacheBytes);
 
 }  // namespace fuser

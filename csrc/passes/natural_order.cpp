@@ -38,7 +38,13 @@ std::vector<std::vector<int>> naturalOrders(const Fusion& fusion) {
     std::vector<int>& order = orders[tensor->number];
     order.resize(own.size());
     std::iota(order.begin(), order.end(), 0);
-    // Axes without an opinion stay where they are.
+    // Axes without an opinion stay where they are, or were before a permutation.
+    const Tensor* source = tensor->operands.empty() ? nullptr : tensor->operands[0];
+    if (tensor->op.kind == OpKind::Permute) {
+      for (int i = 0; i < count(order); ++i) order[i] = tensor->op.axes[orders[source->number][i]];
+    } else if (source && !has(tensor->op.kind, kMoves) && source->shape() == tensor->shape()) {
+      order = orders[source->number];
+    }
     const auto counts = [&](int axis) {
       return own[axis] != 0 && tensor->logical[axis]->extent != 1;
     };

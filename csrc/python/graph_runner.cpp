@@ -140,6 +140,7 @@ GraphRunner::Step pythonStep(const py::function& function, const py::list& opera
   GraphRunner::Step step = stepWith(results);
   step.operands = plainOperands(operands);
   step.call = pythonCall(function);
+  step.callsPython = true;
   return step;
 }
 
@@ -167,7 +168,8 @@ py::list run(const GraphRunner& runner, const py::list& inputs) {
   for (const py::handle input : inputs) values.push_back(fromPython(input));
   inputs.attr("clear")();
   {
-    const py::gil_scoped_release released;
+    std::optional<py::gil_scoped_release> released;
+    if (!runner.onlyCallsPython()) released.emplace();
     values = runner.run(std::move(values));
   }
   return toPython(values);

@@ -66,9 +66,8 @@ class RowPlanner {
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
                                        lostToShortRuns() + lostToCluster(),
                          .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)};
-    // A block that scans has no load on its way while it waits for its peers and stores.
     if (reductions_.scans() && shape_.cluster > 1)
-      usage.blocks = static_cast<double>(rows_ * shape_.cluster) / 2;
+      usage.blocks = static_cast<double>(rows_ * shape_.cluster);
     const double cost = traffic_.cost(device_, usage);
     return {cost + (shape_.splitFactor > 1 ? launchCost(device_) : 0),
             [shape = shape_, &device = device_](const FlatFusion& taken) {
@@ -103,6 +102,9 @@ class RowPlanner {
 
   // The blocks of a cluster start together, and wait for the slowest.
   double lostToCluster() const {
+    // No load of a scan is on its way while its blocks wait for each other, which each step does.
+    if (shape_.streams && reductions_.scans() && shape_.cluster > 1)
+      return 0.75 * static_cast<double>(traffic_.bytes());
     if (shape_.streams && nested_ == 1) return 0;  // it gains as much from the cache
     return static_cast<double>(traffic_.bytes() * (shape_.cluster - 1)) / 64;
   }
@@ -216,6 +218,14 @@ class RowPlanner {
       // Blocks for four times the GPU, so that the last to finish keep few waiting.
       shape.splitFactor =
           ceilDiv(steps(), ceilDiv(steps(), ceilDiv(4 * resident, rows_ * shape.threadsX)));
+    } else if (reductions_.scans() && reductions_.passes == 1) {
+      // Each further warp or block of a row makes the others wait, so only idle ones join in.
+      const auto isIdle = [&] {
+        return rows_ * shape.threadsX * shape.cluster < resident / 4 && steps() > 1;
+      };
+      while (isIdle() && shape.threadsX < std::min<int64_t>(2 * wide_, device_.threadsPerBlock))
+        shape.threadsX *= 2;
+      while (isIdle() && shape.cluster < device_.blocksPerCluster) shape.cluster *= 2;
     } else if (reductions_.passes > 1 || starves(shape.threadsX / 4)) {
       // The more threads share a row, the fewer rows are under way, and the more of a row is still
       // in the cache when the next pass comes.

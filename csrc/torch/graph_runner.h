@@ -5,6 +5,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -39,6 +40,7 @@ class GraphRunner {
     bool returnsList = false;  // `results` are the items of its one result
     // It takes a view of its first operand, and its other operands are constants.
     bool isFixedView = false;
+    bool callsPython = false;
   };
 
   // The inputs fill the first slots.
@@ -46,6 +48,8 @@ class GraphRunner {
 
   // Safe to call from several threads. Autograd and autocast see none of the calls.
   Stack run(Stack inputs) const;
+  // Then releasing Python's lock around a run would only cost time.
+  bool onlyCallsPython() const { return std::ranges::all_of(steps_, &Step::callsPython); }
 
  private:
   class ViewMemo;

@@ -86,8 +86,9 @@ def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     config: Any = torch._functorch.config
     uncached = config.patch(enable_autograd_cache=False)  # Inductor's own cache still serves
     with tracing(TracingContext(mode)), uncached, torch.no_grad(), torch._C._DisableAutocast():
-        compile_fx(module, examples, inner_compile=keep)
-    return boxed(compiled[0])
+        # Dynamo's guards, the runner and InputLayouts have seen to the strides.
+        compile_fx(module, examples, keep, config_patches={"size_asserts": False})
+    return boxed(compiled[0].current_callable)
 
 
 def compile_inductor_ops(graph: Graph, owner: GraphModule) -> None:
