@@ -185,7 +185,9 @@ def run_backward(loss, compiles_autograd):
 
 
 @pytest.mark.parametrize("compiles_autograd", [False, True])
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(print)])
+@pytest.mark.parametrize(
+    "watch", [torch.Tensor.retain_grad, lambda x: x.register_hook(lambda g: g * 1)]
+)
 def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, compiles_autograd, device):
     def function(x):
         hidden = x.sin()
@@ -200,7 +202,7 @@ def test_a_hook_on_a_result_that_the_graph_uses_is_warned_about(watch, compiles_
     hidden, loss = fused(x)
     watch(hidden)
     with pytest.warns(UserWarning, match="misses the gradient from that graph's own use"):
-        run_backward(loss, compiles_autograd)
+        run_backward(loss + hidden.sum(), compiles_autograd)
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -211,3 +213,11 @@ def test_a_write_in_the_backward_of_an_unused_result_is_warned_about(step, devic
     x, calls = random(8, device=device), torch.zeros((), device=device)
     with pytest.warns(UserWarning, match="makes all its writes"), assert_fused():
         compiled(function)(x, calls)[0].sum().backward()
+
+
+def test_compiled_autograd_names_the_tensor_that_it_would_lose(device):
+    x, calls = random(8, device=device), torch.zeros((), device=device)
+    with assert_fused():
+        loss = compiled(lambda x: CountedInBackward.apply(x.cos(), calls).sum())(x)
+    with pytest.raises(RuntimeError, match="keeps as an attribute of ctx"):
+        run_backward(loss, compiles_autograd=True)

@@ -107,7 +107,7 @@ class Compilation:
         self._backward = Backward(self._compile_backward)
         self._checks: list[Callable[[Any], None]] = []
         self._returned: int | None = None  # how many of forward's results are not merely saved
-        self._unmaterialized = False
+        self._unmaterialized = self._stashes = False
         self._inner_results: list[int] = []
         self.written = [False] * len(inputs)
 
@@ -122,7 +122,7 @@ class Compilation:
             return None
         finally:
             self._inputs = ()
-        if self._unmaterialized or self._has_subclasses or self._inner_results:
+        if self._unmaterialized or self._has_subclasses or self._inner_results or self._stashes:
             return configuring_backward(compiled, self._unmaterialized, self._inner_results)
         return compiled
 
@@ -149,6 +149,7 @@ class Compilation:
             history = rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
             self._checks += check_partition(joint, forward, backward, self._returned, history)
+        self._stashes = any(n.meta.get("saved_tensor_with_no_vc_check") for n in joint.graph.nodes)
         writes = has_optional_writes(backward.graph)
         if not (options.cuda_graphs or options.offline or self._has_subclasses):
             self._unmaterialized = accept_unmaterialized(backward.graph)

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import CheckpointError
 
 from program_fuzzing.caller import SAVED_TENSOR_HOOKS, Caller, RefusedError
 from program_fuzzing.layers import NAMES
@@ -14,7 +15,7 @@ _CHANCE = 0.25
 
 
 class InvalidError(Exception):
-    """Eager itself refuses the program, or gives it a wrong gradient."""
+    """PyTorch itself refuses the program, or gives it a wrong gradient."""
 
 
 def _module(program, drop):
@@ -65,6 +66,14 @@ def _valid_habits(program, device):
     return program.habits
 
 
+def _is_listed(error, habits):
+    """Whether it is one of the errors that the guide lists, which any backend gets from PyTorch."""
+    restrides = not habits.isdisjoint({"transposed saved tensors", "contiguous saved tensors"})
+    if isinstance(error, CheckpointError):
+        return restrides and "checkpoint" in habits
+    return "keeps as an attribute of ctx" in str(error)
+
+
 def find_failure(program, device, backend="fuser"):
     """What differs from eager, or None. An edit of a saved tensor may be refused instead."""
     torch._dynamo.reset()
@@ -86,6 +95,8 @@ def find_failure(program, device, backend="fuser"):
             return None if habits & {"edit results", "edit inputs"} else f"refused: {error}"
         except Exception as error:
             error = getattr(error, "inner_exception", error)
+            if _is_listed(error, habits):
+                raise InvalidError from error
             return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
         try:  # with the masks, a checkpoint goes as far as its dropout, which vmap refuses
             expected = _in_eager(program, device, habits - _EDITS, caller.masks)

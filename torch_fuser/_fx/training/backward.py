@@ -137,15 +137,20 @@ class Backward:
         return boxed(run)
 
 
-def _warn_under_compiled_autograd(function: Any) -> None:
+def _check_under_compiled_autograd(function: Any) -> None:
     """It never calls our backward, but each time it asks the node's function for a cache key."""
     key_of = function._compiled_autograd_key
 
-    def warning_key(node: Any) -> Any:
+    def checked_key(node: Any) -> Any:
+        if getattr(node, "_tensors_no_vc_check", ()):  # PyTorch would fail with an IndexError
+            raise RuntimeError(
+                "torch_fuser: compiled autograd loses a tensor that a compiled autograd.Function "
+                "keeps as an attribute of ctx. Use ctx.save_for_backward for it."
+            )
         warn_if_hooked(node)
         return key_of(node)
 
-    function._compiled_autograd_key = staticmethod(warning_key)
+    function._compiled_autograd_key = staticmethod(checked_key)
 
 
 def configuring_backward(
@@ -164,7 +169,7 @@ def configuring_backward(
                 function.metadata.bw_donated_idxs = []
                 if function not in configured:
                     configured.add(function)
-                    _warn_under_compiled_autograd(function)
+                    _check_under_compiled_autograd(function)
                 if unmaterialized and all(type(tensor) is torch.Tensor for tensor in tensors):
                     node.set_materialize_grads(False)
                 watch_results(node, [results[index] for index in inner])
