@@ -116,7 +116,8 @@ class Flattener {
     for (const Tensor* operand : write.operands | std::views::drop(1)) {
       const int value = valueOf({operand, at});
       const Op& op = flat_.values[value].op;
-      if (op.kind == OpKind::Iota) {
+      // Only the source's own index is sure to differ from element to element.
+      if (op.kind == OpKind::Iota && contains(at, op.expr)) {
         indices.push_back(op.expr);
         continue;
       }
@@ -156,12 +157,24 @@ class Flattener {
     return builder_.add(std::move(value));
   }
 
+  // A gathered index without a check is in range only where the axes that it comes from are.
+  Indices withUncheckedAxes(Indices at) const {
+    AxisSet axes = 0;
+    for (const auto& [symbol, index] : valueOfSymbol_) {
+      const FlatValue& value = flat_.values[index];
+      const auto uses = [&, &part = symbol](const Expr& each) { return dependsOn(each, part); };
+      if (value.op.kind != OpKind::CheckIndex && std::ranges::any_of(at, uses)) axes |= value.axes;
+    }
+    for (const int axis : members(axes)) at.push_back(flat_.axes[axis]);
+    return at;
+  }
+
   int valueOf(const IndexedUse& first) {
     std::vector<Pending> stack = {{first}};
     while (!valueOfUse_.contains(first)) {
       Pending& top = stack.back();
       if (std::optional<IndexedUse> next = nextUse(top)) {
-        next->mask = relevantPart(next->mask, next->at);
+        next->mask = next->mask == 1 ? 1 : relevantPart(next->mask, withUncheckedAxes(next->at));
         if (const auto found = valueOfUse_.find(*next); found != valueOfUse_.end()) {
           top.values.push_back(found->second);
         } else {
@@ -276,7 +289,7 @@ class Flattener {
         return builder_.constant(false, tensor.type);
     }
     // What a scan takes in is often needed beside it too. Without a mask it is the same value.
-    if (insideOrdered_ > 0 && isInside(tensor, at) == 1) mask = 1;
+    if (insideOrdered_ > 0 && isInside(tensor, at) == 1 && withUncheckedAxes(at) == at) mask = 1;
     builder_.statement = -1;
     return formula(
         {.op = {.kind = OpKind::Read, .expr = addressOf(layout, at), .condition = std::move(mask)},

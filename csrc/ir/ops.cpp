@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/bounds.h"
 #include "ir/indices.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -18,6 +19,13 @@ std::string describe(const Tensor* tensor) {
 Tensor* castAs(Tensor* tensor, DType dtype, bool optional) {
   FUSER_CHECK(tensor->type.tuple == Tuple::None, "cast: ", describe(tensor), " is a tuple");
   if (tensor->dtype() == dtype) return tensor;
+  const auto isBetween = [&](DType from, DType to) {
+    return tensor->dtype() == from && dtype == to;
+  };
+  if ((isBetween(DType::Int64, DType::Float) || isBetween(DType::Float, DType::Int64)) &&
+      boundsOf(*tensor).isWithin(-0x1p30, 0x1p30)) {
+    tensor = cast(tensor, DType::Int32);  // a GPU converts 64 bits at a fraction of the rate
+  }
   return tensor->fusion.make(dtype, {.kind = OpKind::Cast, .optional = optional}, {tensor},
                              tensor->shape());
 }
@@ -184,6 +192,7 @@ Tensor* bitCast(Tensor* tensor, DType dtype) {
 
 Tensor* checkIndex(Tensor* index, const Expr& extent) {
   FUSER_CHECK(index->type == DType::Int64, "check_index: ", describe(index), " is not int64");
+  if (boundsOf(*index).isWithin(0, static_cast<double>(extent.range().low) - 1)) return index;
   return index->fusion.make(DType::Int64, {.kind = OpKind::CheckIndex, .expr = extent}, {index},
                             index->shape());
 }

@@ -37,7 +37,8 @@ void insistOnRounding(Tensor* tensor);
 // The same bytes as another dtype, which is not bool. It insists on rounding. If the widths differ,
 // the last axis grows or shrinks as in Tensor.view, and a low byte comes before a high one.
 Tensor* bitCast(Tensor* tensor, DType dtype);
-// The int64 index itself. A kernel that finds it outside [0, extent) fails.
+// The int64 index itself. A kernel that finds it outside [0, extent) fails. One that cannot be so
+// is not checked.
 Tensor* checkIndex(Tensor* index, const Expr& extent);
 
 // ---- Reductions. Reduced axes stay, with extent 1.

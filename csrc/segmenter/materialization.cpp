@@ -61,9 +61,17 @@ class PointFinder {
   explicit PointFinder(Fusion& fusion) : fusion_(fusion) {}
 
   Materialization find() {
+    consumers_ = consumersOf(fusion_);
+    std::vector<int> storeCounts(fusion_.buffers.size());
+    for (const Store& store : fusion_.stores) {
+      ++storeCounts[store.layout.buffer];
+      stored_.insert(store.tensor);
+    }
     // From here on each store has a tensor that it can be made from, and the fusion says so.
     for (const Store& store : std::exchange(fusion_.stores, {})) {
-      if (fusion_.buffers[store.layout.buffer].role == Buffer::Role::Input) {
+      if (storeCounts[store.layout.buffer] == 1 && scattersInPlace(store)) {
+        fusion_.stores.insert(fusion_.stores.begin(), store);
+      } else if (fusion_.buffers[store.layout.buffer].role == Buffer::Role::Input) {
         // A write is a bare copy from a point. As it reads no input, it can always run last.
         Tensor* value = computes(*store.tensor) ? store.tensor : copy(store.tensor);
         forced_.insert(value);
@@ -87,6 +95,19 @@ class PointFinder {
   }
 
  private:
+  // Whether it writes scatters into an input back to that input, and nothing else reads what the
+  // input held before, or between them.
+  bool scattersInPlace(const Store& store) const {
+    const Tensor* base = store.tensor;
+    for (; base->op.kind == OpKind::Scatter; base = base->operands[0]) {
+      if (consumers_[base->operands[0]->number].size() > 1 || stored_.contains(base->operands[0]))
+        return false;
+    }
+    return base != store.tensor && base->op.kind == OpKind::Input &&
+           base->layout.buffer == store.layout.buffer && store.layout.offset == 0 &&
+           base->layout.strides == store.layout.strides;
+  }
+
   // The stores that make up this one. Views on the way out become its strides, and a cat becomes
   // one store for each operand.
   std::vector<Store> pieces(const Store& whole) {
@@ -260,10 +281,12 @@ class PointFinder {
     for (; isScatteredInto(*base); base = base->operands[0]) writes.push_back(base->operands[1]);
     const std::vector<Layout> results =
         results_.contains(&tensor) ? results_.at(&tensor) : std::vector{newBuffer(tensor)};
-    Materialization::Stored stored{results[0], {addPoint({copy(base), {results[0]}})}, true};
+    Materialization::Stored stored{results[0], {}, true};
+    if (base->layout.buffer != results[0].buffer)
+      stored.writers = {addPoint({copy(base), {results[0]}})};
     for (Tensor* write : writes | std::views::reverse) {
       stored.writers.push_back(
-          addPoint({.tensor = write, .results = {results[0]}, .after = {stored.writers.back()}}));
+          addPoint({.tensor = write, .results = {results[0]}, .after = stored.writers}));
     }
     materialization_.stored[tensor.number] = stored;
     if (results.size() > 1) addPoint({copy(&tensor), {results.begin() + 1, results.end()}});
@@ -330,6 +353,7 @@ class PointFinder {
   Fusion& fusion_;
   Materialization materialization_;
   std::unordered_map<const Tensor*, std::vector<Layout>> results_;
+  std::unordered_set<const Tensor*> stored_;  // as the fusion came
   std::unordered_set<const Tensor*> forced_;
   std::vector<Store> writes_;
   std::vector<std::vector<Tensor*>> consumers_;

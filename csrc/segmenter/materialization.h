@@ -19,8 +19,8 @@ struct MaterializationPoint {
   std::vector<Layout> results;      // where it is always stored
   std::optional<Layout> temporary;  // where it is stored if another kernel reads it
   std::vector<int> reads;           // points, all earlier in the list
-  // Points that must have read an input before this one writes it. For a scatter, the one that
-  // wrote its buffer last, which must be in an earlier kernel.
+  // Points that must have read an input before this one writes it. For a scatter, those that
+  // wrote its buffer before, which must be in earlier kernels.
   std::vector<int> after;
   std::vector<int> inputs;  // buffers
 };

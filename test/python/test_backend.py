@@ -340,14 +340,10 @@ class TestMutation:
 
         cache, keys = (random(2, n, 16, device=device, grad=False) for n in (64, 1))
         position, expected_cache = torch.tensor([9], device=device), cache.clone()
-        with assert_fused(unfused=["index_copy_"]):
+        with assert_fused(launches=2):
             actual = compiled(decode)(cache, position, keys)
         torch.testing.assert_close(
             (actual, cache), (decode(expected_cache, position, keys), expected_cache)
-        )
-        assert unfused_ops(decode, cache, position, keys) in (
-            ["aten.index_copy_"],
-            ["aten.index_put_"],
         )
 
     def test_a_read_of_the_old_value_keeps_it(self, device):

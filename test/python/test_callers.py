@@ -13,6 +13,7 @@ from program_cases.common import default_dtype
 from program_fuzzing.layers import CountedInBackward
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
 from torch_fuser._library import native
@@ -180,7 +181,7 @@ def test_a_mask_that_is_built_in_place_is_still_left_out(mode, device):
 
 def run_backward(loss, compiles_autograd):
     enable = torch._dynamo.compiled_autograd._enable
-    with enable(compiled) if compiles_autograd else contextlib.nullcontext():
+    with enable(torch.compile(backend="fuser")) if compiles_autograd else contextlib.nullcontext():
         loss.backward()
 
 
@@ -221,3 +222,16 @@ def test_compiled_autograd_names_the_tensor_that_it_would_lose(device):
         loss = compiled(lambda x: CountedInBackward.apply(x.cos(), calls).sum())(x)
     with pytest.raises(RuntimeError, match="keeps as an attribute of ctx"):
         run_backward(loss, compiles_autograd=True)
+
+
+def test_a_write_that_a_checkpoint_repeats_is_warned_about(device):
+    def function(x, count):
+        y = x.sin().sum()
+        count.add_(1)
+        return y
+
+    x, count = random(8, device=device), torch.zeros((), device=device)
+    with assert_fused():
+        loss = checkpoint(compiled(function), x, count, use_reentrant=False)
+    with pytest.warns(UserWarning, match="repeats all its writes"):
+        loss.backward()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from declining import expect_declined
-from fuzzing import checker
+from fuzzing import checker, exact
 from fuzzing.case import Call, Case, Input, Ref
 from fuzzing.conversions import generate_conversions
 from fuzzing.generator import generate
@@ -152,3 +152,10 @@ def test_strides_of_axes_of_size_one_and_of_pooled_lines(device):
     with assert_fused():
         results = torch.ops.fuser.run(program, inputs, [])
     assert_same_layout(results, torch.ops.fuser._interpret(program, [], inputs, []))
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_random_scans_sorts_and_scatters(first, device):
+    with assert_fused(unfused=["sort", "topk", "kthvalue"]):  # long ones, and of 64 bits
+        failures = [exact.find_failure(seed, device) for seed in range(first, first + 10)]
+    assert not [*filter(None, failures)]

@@ -32,7 +32,16 @@ view, resize, indexing and factory, except for `tril`, `triu`, `diff`, `arange` 
 reflection or replication. Any other op on float8, and any promotion of it, is left to PyTorch.
 
 A program cannot name `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`),
-`polygamma` of an order above 1, or `view.dtype` to bool.
+`polygamma` of an order above 1, `view.dtype` to bool, `searchsorted` with a sorter, or `index_put`
+with `accumulate`, which the FX passes spell out in other ops.
+
+| Left to PyTorch | Why |
+|---|---|
+| A sort of over 4,096 elements, or a `topk` of over 256 from so many | Its kernels are faster. |
+| The positions of a sort of 64-bit elements | They do not fit in one key with the element. |
+| `embedding_bag` with offsets, padding or `mode="max"` | Bags must be plain sums of one size. |
+| `associative_scan` that captures tensors, or has over four or mixed dtypes | A state is small. |
+| Every scatter, under `use_deterministic_algorithms` | See [Numerics](numerics.md#scatters). |
 
 | Family | Ops |
 |---|---|

@@ -113,12 +113,12 @@ def test_one_kernel_moves_each_byte_once(function, gpu):
     assert re.search(r"(loadVector|storeVector|copyAsync)<8>", kernel.source)
 
 
-def test_both_orders_and_a_maximum_read_the_input_at_most_twice():
+def test_both_orders_and_a_maximum_read_the_input_once():
     x, scale = inputs_of(in_both_orders_with_maximum, 16384, 8192, "meta")
     report = torch_fuser.explain(in_both_orders_with_maximum, x, scale, gpu="sm_90")
     assert not report.unfused and not any(kernel.spill_bytes for kernel in report.kernels)
-    assert len(report.kernels) <= 3
-    assert sum(kernel.bytes_moved for kernel in report.kernels) <= 1.001 * 3 * x.nbytes
+    assert len(report.kernels) == 2
+    assert sum(kernel.bytes_moved for kernel in report.kernels) <= 1.001 * 2 * x.nbytes
 
 
 def linear_in_float8(x, weight, weight_scale):

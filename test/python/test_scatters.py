@@ -172,3 +172,60 @@ def test_bags_of_one_size(mode, is_weighted, dynamic, device):
     assert_like_eager(
         function, inputs, compiled(function, dynamic=dynamic), unfused=["sort"] if dynamic else []
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_a_cache_moves_only_what_is_new(dynamic, device):
+    def step(cache, position, keys):
+        cache.index_copy_(1, position, keys.sin())
+        return cache[:, :4].sum(1)
+
+    cache, keys = torch.randn(3, 50, 16, device=device), torch.randn(3, 2, 16, device=device)
+    position, expected = torch.tensor([3, 40], device=device), cache.clone()
+    writing, _ = torch_fuser.explain(step, cache, position, keys).kernels
+    assert writing.bytes_moved == 2 * keys.nbytes + position.nbytes
+    with assert_fused(launches=2):
+        actual = compiled(step, dynamic=dynamic)(cache, position, keys)
+    torch.testing.assert_close((actual, cache), (step(expected, position, keys), expected))
+
+
+@pytest.mark.parametrize(
+    "other", ["aten.sum.default(%x)", "aten.alias.default(%x)", "aten.neg.default(%y)"]
+)
+def test_a_program_that_scatters_into_its_input_still_reads_the_old_values(other, device):
+    lines = ["fuser 1", "%x = written tensor", "%i = tensor", "%s = tensor"]
+    lines += ["%y = aten.index_add.default(%x, 0, %i, %s)", f"%z = {other}", "write %x = %y"]
+    program = "\n".join([*lines, "return %z", "return %y"])
+    x, source = whole_numbers(6, 8, device=device), whole_numbers(9, 8, device=device)
+    others, copy = [torch.randint(6, (9,), device=device), source], x.clone()
+    with assert_fused():
+        actual = torch.ops.fuser.run_(program, [x], others, [])
+    expected = torch.ops.fuser._interpret(program, [copy], others, [])
+    torch.testing.assert_close((actual, x), (expected, copy), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("position", "is_checked"),
+    [
+        (lambda ids: ids % 10, False),
+        (lambda ids: ids.clamp(0, 9), False),
+        (lambda ids: (torch.arange(40, device=ids.device) * 0.24).long(), False),
+        (lambda ids: ids.clamp(0, 10), True),
+        (lambda ids: ids.clamp(max=9), True),
+        (lambda ids: ids.float().sqrt().clamp(0, 9).long(), True),  # it could be NaN
+        (lambda ids: (ids.to(torch.uint8) % 10 - 1).long() % 11, True),
+    ],
+)
+def test_an_index_that_cannot_be_out_of_range_is_not_checked(position, is_checked, device):
+    inputs = [random(10, 8, device=device, grad=False), torch.arange(1, 9, device=device)]
+    (kernel,) = torch_fuser.explain(lambda x, ids: x[position(ids)], *inputs).kernels
+    assert ("checkIndex" in kernel.source) == is_checked
+    assert_like_eager(lambda x, ids: x[position(ids)], inputs)
+
+
+def test_an_unchecked_index_is_not_followed_into_a_margin(device):
+    def function(x):
+        rows = x[torch.arange(5, device=x.device) * 2]
+        return F.pad(rows, (0, 0, 30, 30), value=1), F.pad(rows.cumsum(0), (0, 0, 9, 9))
+
+    assert_like_eager(function, [random(10, 8, device=device, grad=False)])

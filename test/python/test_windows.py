@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from compiling import assert_like_eager, compiled, random, results_and_gradients, unfused_ops
 from helpers import assert_fused
 
+import torch_fuser
+
 FUSED = {
     "overlapping": lambda x: F.avg_pool2d(x, 3, 1, 1),
     "padding not counted": lambda x: F.avg_pool2d(x, (3, 5), 1, (1, 2), count_include_pad=False),
@@ -90,3 +92,15 @@ def test_a_wide_window_stays_with_pytorch(device):
     x = random(1, 2, 14, 15, device=device)
     assert "aten.avg_pool2d" in unfused_ops(function, x)
     assert_like_eager(function, [x], unfused=["avg_pool2d", "avg_pool2d_backward"])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("widths", [(1, 1, 1, 1), (0, 3, 5, 2), (2, 1)], ids=str)
+def test_circular_padding_loads_each_element_once(widths, dynamic, device):
+    def function(x):
+        return F.pad(x.sin(), widths, mode="circular")
+
+    x = random(2, 5, 6, device=device)
+    forward = torch_fuser.explain(function, x).kernels[0]
+    assert forward.source.count("load") == 1
+    assert_like_eager(function, [x], compiled(function, dynamic=dynamic))

@@ -65,6 +65,12 @@ def guard_calls(
         )
 
     def call(*inputs: Any) -> Any:
+        if writes and torch._C._current_graph_task_id() >= 0 and torch.is_grad_enabled():
+            warnings.warn(
+                "torch_fuser: a checkpoint runs a compiled graph to its end a second time, so the "
+                "graph repeats all its writes, also those that eager would stop before.",
+                stacklevel=1,
+            )
         if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
             reason = "an input has a forward-mode tangent"
         elif writes and not overlaps_as_traced(inputs):

@@ -1,6 +1,7 @@
 // Reads at positions that another tensor holds. A position out of range fails the kernel.
 #include <algorithm>
 
+#include "ir/bounds.h"
 #include "program/ops/movement.h"
 
 namespace fuser {
@@ -189,7 +190,9 @@ Selection selectAdvanced(const OpCall& call, std::vector<Strided>& layouts) {
     }
     const Expr extent = self.tensor->extent(axis);
     const Term index = positions(given);
-    const Term wrapped = where(index < 0, index + sizeValue(call.fusion, extent), index);
+    const Term wrapped = boundsOf(*index.get()).low >= 0
+                             ? index
+                             : where(index < 0, index + sizeValue(call.fusion, extent), index);
     axes.push_back({.index = unsqueeze(checkIndex(wrapped.get(), extent),
                                        axisRange(given.rank(), given.rank() + after))});
     Strided& layout = layouts.emplace_back(given.strided());

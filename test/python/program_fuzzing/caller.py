@@ -100,9 +100,9 @@ class Caller:
             return tuple(results)
 
         if "checkpoint" in self.habits or "reentrant checkpoint" in self.habits:
-            call = functools.partial(
-                checkpoint, call, use_reentrant="checkpoint" not in self.habits
-            )
+            # A compiled graph cannot stop early, which the guide says and a warning names.
+            settings = {"use_reentrant": "checkpoint" not in self.habits, "early_stop": False}
+            call = functools.partial(checkpoint, call, **settings)
         with self._forward_modes():
             if "forward mode" in self.habits:
                 direction = self._random(*inputs["x"].shape)

@@ -32,7 +32,7 @@ def _in_eager(program, device, habits, masks=None, exact=False):
 
     def drop(x, name):
         torch.rand(())  # which is refused wherever dropout is
-        return x * (masks[caller.step][name] if masks else 1) / (1 - _CHANCE)
+        return x * (masks[caller.step][name] if masks else torch.ones_like(x)) / (1 - _CHANCE)
 
     return caller.run(_module(program, drop))
 
@@ -98,10 +98,7 @@ def find_failure(program, device, backend="fuser"):
             if _is_listed(error, habits):
                 raise InvalidError from error
             return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
-        try:  # with the masks, a checkpoint goes as far as its dropout, which vmap refuses
-            expected = _in_eager(program, device, habits - _EDITS, caller.masks)
-        except RuntimeError as error:
-            raise InvalidError from error
+        expected = _in_eager(program, device, habits - _EDITS, caller.masks)
         exact = _in_eager(program, device, habits - _EDITS - {"autocast"}, caller.masks, True)
     is_half = not habits.isdisjoint({"bfloat16", "autocast"})
     epsilon = torch.finfo(torch.bfloat16).eps if is_half else 64 * torch.finfo(torch.float32).eps

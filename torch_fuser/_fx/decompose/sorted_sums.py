@@ -47,7 +47,8 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int) ->
 def _accumulate(base: Tensor, indices: list[Any], values: Tensor) -> Tensor:
     """The indexed axes move to the front, and become one."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
-    row, is_inside = 0, True
+    row: Any = 0
+    is_inside: Any = True
     for axis in axes:
         index, size = indices[axis].long(), base.shape[axis]
         is_inside = (index >= -size) & (index < size) & is_inside

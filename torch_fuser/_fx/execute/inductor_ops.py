@@ -74,7 +74,7 @@ def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """The module writes to nothing and needs no gradient, so AOTAutograd's wrapper is left out."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    compiled = []
+    compiled: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
         compiled.append(compile_fx_inner(*args, **kwargs))

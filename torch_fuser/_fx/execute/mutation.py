@@ -11,8 +11,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_written
-from torch_fuser._fx.graph.nodes import aten, is_view, value
+from torch_fuser._fx.graph.fusibility import is_fusible
+from torch_fuser._fx.graph.nodes import argument, aten, is_view, value
 from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
+from torch_fuser._options import Options
 
 _VIEW_OF_SCATTER = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -22,7 +24,10 @@ _IN_PLACE = {
     aten.index_put.default: aten.index_put_.default,
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_add.default: aten.index_add_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
     aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: aten.scatter_add_.default,
 }
 
 
@@ -83,6 +88,22 @@ def _can_update_in_place(write: Node, updates: list[Node], position: dict[Node, 
     return not is_returned and value(updates[-1]).stride() == value(write.args[0]).stride()
 
 
+def _kernel_updates_in_place(write: Node, updates: list[Node], options: Options) -> bool:
+    """A region does, for a lone scatter into a tensor that it reads in no other way."""
+    update, destination = updates[0], write.all_input_nodes[0]
+    if len(updates) > 1 or update.target not in _IN_PLACE or not is_fusible(update, options):
+        return False
+    if update.target is aten.index_put.default and not _is_plain_put(update):
+        return False
+    has_atomics = value(update).is_floating_point() or value(update).element_size() >= 4
+    return has_atomics and set(accesses(destination)) == {update, write}
+
+
+def _is_plain_put(node: Node) -> bool:
+    indices = [value(index) for index in argument(node, "indices") if index is not None]
+    return not argument(node, "accumulate") and all(i.element_size() >= 4 for i in indices)
+
+
 def restore_writes(rewriter: Rewriter) -> None:
     graph = rewriter.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -96,13 +117,17 @@ def restore_writes(rewriter: Rewriter) -> None:
         if destination.op != "placeholder" or is_input(source):
             pass
         elif updates and _can_update_in_place(write, updates, position):
+            is_fused = _kernel_updates_in_place(write, updates, rewriter.options)
             for update in updates:
                 with graph.inserting_before(update):
-                    if update.target in _IN_PLACE:
-                        _call(graph, _IN_PLACE[update.target], update.args, update.kwargs)
-                    else:
+                    if update.target not in _IN_PLACE:
                         _write(graph, destination, update)
+                    elif not is_fused:
+                        _call(graph, _IN_PLACE[update.target], update.args, update.kwargs)
                 update.replace_all_uses_with(destination)
+                if is_fused:
+                    with graph.inserting_after(update):
+                        _call(graph, aten.copy_.default, (destination, update))
             write.replace_all_uses_with(destination)
             graph.erase_node(write)
             continue

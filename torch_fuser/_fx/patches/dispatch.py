@@ -10,6 +10,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from torch_fuser._fx.graph.nodes import aten
+from torch_fuser._fx.patches.circular import pad_circular
 from torch_fuser._fx.patches.cumprod import cumprod_backward
 from torch_fuser._fx.patches.upsampling import patch_upsampling
 
@@ -31,6 +32,7 @@ def _install(op: OpOverload, key: DispatchKey, ours: Callable[..., Any]) -> None
 def _install_kernels() -> None:
     patch_upsampling(_install)
     _install(aten.cumprod_backward.default, DispatchKey.CompositeImplicitAutograd, cumprod_backward)
+    _install(aten._pad_circular.default, DispatchKey.CompositeImplicitAutograd, pad_circular)
 
 
 @contextlib.contextmanager
