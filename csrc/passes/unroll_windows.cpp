@@ -3,12 +3,14 @@
 #include "ir/ops.h"
 #include "passes/passes.h"
 #include "support/containers.h"
+#include "support/options.h"
 
 namespace fuser {
 namespace {
 
 constexpr int64_t kLargestWindow = 16;
 constexpr int64_t kLongestRun = 4;
+constexpr int64_t kManyPartners = 64;
 
 Tensor* unroll(const Tensor& reduction, Math combine) {
   std::vector<Tensor*> terms = {reduction.operands[0]};
@@ -41,6 +43,24 @@ std::vector<int64_t> mostAxesAfter(const std::vector<Tensor*>& sorted, size_t nu
   return most;
 }
 
+// Whether it is computed from tensors that each lack one of its long axes, as the differences
+// between two sets of points are. No load is then shared out by threads that reduce together.
+bool isOfAllPairs(const Tensor& whole) {
+  std::vector<const Tensor*> pending = {&whole};
+  for (int next = 0; next < count(pending); ++next) {
+    const Tensor& tensor = *pending[next];
+    bool lacksOne = tensor.rank() == 0;
+    for (int axis = 0; axis < tensor.rank(); ++axis)
+      lacksOne |= tensor.extent(axis) == 1 && whole.extent(axis).range().high > kManyPartners;
+    if (lacksOne) continue;
+    const bool isPointwise =
+        contains(std::array{OpKind::Math, OpKind::Cast, OpKind::Expand}, tensor.op.kind);
+    if (!isPointwise || count(pending) > kLargestWindow) return false;
+    for (const Tensor* operand : tensor.operands) appendUnique(pending, operand);
+  }
+  return true;
+}
+
 bool isWithin(const Expr& extent, int64_t most) {
   return extent.isConstant() && extent.constant() > 1 && extent.constant() <= most;
 }
@@ -61,7 +81,9 @@ void unrollWindows(Fusion& fusion) {
     const bool isShort = isWithin(size, kLongestRun) && isWithin(span, kLargestWindow);
     // Each element of a normalization would repeat the work.
     const bool isBroadcastBack = axesAfter[tensor->number] >= realAxes(*tensor->operands[0]);
-    if (!isWindow && (!isShort || (isBroadcastBack && size != 2))) continue;
+    const bool pairsUp = !isBroadcastBack && isWithin(size, kLargestWindow) &&
+                         optimizationEnabled("unroll_pairs") && isOfAllPairs(*tensor->operands[0]);
+    if (!isWindow && !pairsUp && (!isShort || (isBroadcastBack && size != 2))) continue;
     fusion.statement = tensor->statement;
     replacements[tensor] = unroll(*tensor, *combine);
   }

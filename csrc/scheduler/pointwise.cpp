@@ -17,12 +17,15 @@ constexpr int kThreads = 128;
 constexpr int kBytesPerThread = 16;  // loaded before the first use
 constexpr int kMostLoadRegisters = 40;
 constexpr int kMostCopies = 8;
+constexpr int kManyLoads = 5;
+constexpr int64_t kLongLoop = 32;
 constexpr int kLongKernel = 200;  // values; unrolling more would cost compile time and gain nothing
 
 struct PointwiseShape {
   int vector = 1;
   int64_t unroll = 1;
-  AxisSet unrolled = 0;  // none, if the unrolled loop is a part of all the axes merged
+  AxisSet unrolled = 0;     // none, if the unrolled loop is a part of all the axes merged
+  bool loadsAtOnce = true;  // for all iterations of that loop
   int threads = kThreads;
   std::optional<TransformSpec> align;
 };
@@ -88,6 +91,18 @@ int64_t chooseUnroll(const FlatFusion& flat, const Traffic& traffic, const Devic
                                                                        : unroll;
 }
 
+// Whether a thread loads much that does not change along the axes, and beside it only what is the
+// same for its whole warp. The longer it keeps that, the better.
+bool sharesManyLoads(const FlatFusion& flat, AxisSet axes) {
+  int shared = 0;
+  for (const FlatValue& value : flat.values) {
+    if (value.op.kind != OpKind::Read || (value.axes & only(count(flat.axes) - 1)) == 0) continue;
+    if ((value.axes & axes) != 0) return false;
+    ++shared;
+  }
+  return axes != 0 && shared >= kManyLoads;
+}
+
 PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const Device& device) {
   PointwiseShape shape{.vector = traffic.vectorElements(flat.allAxes()),
                        .threads = std::min(kThreads, device.threadsPerBlock)};
@@ -111,7 +126,13 @@ PointwiseShape chooseShape(const FlatFusion& flat, const Traffic& traffic, const
   if ((repeated & shape.unrolled) != 0 && flat.volume(repeated).range().high <= kMostCopies)
     shape.unrolled = repeated;
   shape.unroll = chooseUnroll(flat, traffic, device, shape, mostSaved);
-  if (shape.unroll == 1) shape.unrolled = 0;
+  if (sharesManyLoads(flat, shape.unrolled) &&
+      flat.source->sizes.isLess(residentThreads(device) * kLongLoop, flat.volume(flat.allAxes()))) {
+    shape.unroll = std::min(kLongLoop, powerOfTwoAtMost(flat.estimate(shape.unrolled)));
+    shape.loadsAtOnce = false;
+  } else if (shape.unroll == 1) {
+    shape.unrolled = 0;
+  }
   return shape;
 }
 
@@ -143,7 +164,7 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
   if (shape.unrolled == 0) std::tie(block, unroll) = loops.split(block, shape.unroll);
   loops.order({{block, Parallel::BlockX}, {thread, Parallel::ThreadX}, {unroll}, {element}});
   loops.applyTo(builder.tensors());
-  loops.mark(builder.loads(), unroll, Parallel::Unroll);
+  if (shape.loadsAtOnce) loops.mark(builder.loads(), unroll, Parallel::Unroll);
   // The compiler can then ask for what a later store needs before it makes the copies.
   const auto storesCopies = [&](const Tensor& tensor) {
     return unroll != nullptr && tensor.memory == Memory::Global && tensor.operands[0]->hasLoops() &&

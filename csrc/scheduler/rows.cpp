@@ -66,6 +66,7 @@ class RowPlanner {
     Traffic::Usage usage{.extraBytes = static_cast<double>(rereads * traffic_.readBytes()) +
                                        lostToShortRuns() + lostToCluster(),
                          .inFlight = static_cast<double>(threads * shape_.unroll * vectorBytes_)};
+    usage.tiled = shape_.staging && shape_.staging->transposes;
     if (reductions_.scans() && shape_.cluster > 1)
       usage.blocks = static_cast<double>(rows_ * shape_.cluster);
     const double cost = traffic_.cost(device_, usage);

@@ -120,8 +120,9 @@ std::optional<Proposal> proposeRowsAndColumns(const FlatFusion& flat, const Devi
   // Other blocks' batches may lie between a block's rows.
   const double lost =
       batchAxes == 0 ? 0 : traffic.lostToRuns(flat.estimate(flat.inside(batchAxes)));
-  const double cost = traffic.cost(
-      device, {.extraBytes = partials + lost, .inFlight = static_cast<double>(inFlight)});
+  const double cost = traffic.cost(device, {.extraBytes = partials + lost,
+                                            .inFlight = static_cast<double>(inFlight),
+                                            .tiled = shape.staging && shape.staging->transposes});
   return Proposal{
       cost + (shape.splitFactor > 1 ? launchCost(device) : 0),
       [shape, &device](const FlatFusion& taken) { return scheduleRows(taken, shape, device); }};

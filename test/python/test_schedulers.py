@@ -326,3 +326,27 @@ def test_more_than_two_to_the_31_elements(device):
         torch.testing.assert_close(normed[rows], rms_norm(x[rows], weight), rtol=0.02, atol=0.02)
     assert torch.equal(flipped, x.flip(0) + 1)
     assert torch.equal(largest, x.amax(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("side", [8, 9])
+def test_rows_that_are_columns_in_memory_go_through_a_tile(side, dtype, device):
+    def function(x, weight):
+        return layer_norm(x.permute(0, 2, 3, 1), weight, weight)
+
+    inputs = (
+        random(3, 16, side, 8 * WIDER + side % 2, device=device, dtype=dtype),
+        random(16, device=device, dtype=dtype),
+    )
+    forward = kernels_of(function, inputs)[0]
+    assert (forward.scheduler, "sharedMemory" in forward.source) == ("normalization", True)
+    assert_like_eager(function, inputs)
+
+
+def test_a_thread_keeps_its_points_for_many_partners(device):
+    def distances(a, b):
+        return (a[:, None] - b).square().sum(-1).sqrt()
+
+    a, b = (random(n * WIDER**2, 12, device=device, grad=False) for n in (100, 128))
+    (source,) = check(distances, [a, b], ["pointwise"])
+    assert "< 32; ++" in source

@@ -1,4 +1,4 @@
-"""The workloads beyond pointwise math: their results at test size, and their kernels at full size."""
+"""The workloads beyond pointwise math: results at test size, and kernels at full size."""
 
 import pytest
 from compiling import assert_like_eager

@@ -4,6 +4,7 @@
 
 #include "scheduler/tools/partials.h"
 #include "support/containers.h"
+#include "support/options.h"
 
 namespace fuser {
 namespace {
@@ -149,7 +150,7 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   const ColumnLoops columns = splitColumns(loops, rows.block, roles, shape);
   splitRows(loops, rows, roles, shape);
   std::optional<StagedRows> staged;
-  if (shape.staging) staged.emplace(builder, flat);
+  if (shape.staging) staged.emplace(builder, flat, *shape.staging);
   const auto [nestedRest, nestedThread] = loops.split(loops.merge(roles.nested), shape.threadsY);
   const auto [nestedStep, nestedClusterRank] =
       loops.split(nestedRest, shape.clusterIsNested ? shape.cluster : 1);
@@ -218,6 +219,9 @@ int64_t describeRows(const FlatFusion& flat, const Reductions& reductions, const
   shape.align = widens && !shape.staging ? traffic.rowAlignment() : std::nullopt;
   if (shape.staging) shape.vector = 1;
   if (shape.align) shape.vector = traffic.fullVector();
+  if (odd == OddRows::Widen && plainRows && !shape.staging && !shape.align &&
+      optimizationEnabled("transposed_rows"))
+    shape.staging = planTransposing(flat, traffic, device);
   // A row of a few scalars is one thread's: a warp then reads a run of whole rows.
   const bool alone = shape.staging || width <= kFewScalars;
   shape.fewestThreads = alone ? 1 : shape.vector > 1 ? 8 : std::max(2 * traffic.fullVector(), 8);
