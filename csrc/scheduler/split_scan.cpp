@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kShortestPiece = 32;
 constexpr int64_t kRowPiece = 4;  // elements, for each thread of the largest block
 constexpr int64_t kFewestPieces = 4;
+constexpr int64_t kMostPieces = 512;
 
 // Each piece's scans must be computable from memory alone, and end in the piece's total.
 bool scansOnlyLoads(const FlatFusion& flat) {
@@ -121,9 +122,10 @@ std::optional<Proposal> proposeSplitScan(const FlatFusion& flat, const Device& d
   if (others >= (alongRows ? device.multiprocessors : resident)) return std::nullopt;
   const int64_t extent = flat.estimate(reductions.main);
   const int64_t longest = kRowPiece * device.threadsPerBlock;
-  const int64_t length = alongRows ? longest
-                                   : std::clamp(powerOfTwoAtMost(others * extent / resident / 2),
-                                                kShortestPiece, longest);
+  // Pieces enough to fill the GPU, but no more than one block can scan in a few steps.
+  const int64_t fills = std::max(others * extent / resident / 2, extent / kMostPieces);
+  const int64_t length =
+      alongRows ? longest : std::clamp(powerOfTwoAtMost(fills), kShortestPiece, longest);
   if (extent < kFewestPieces * length) return std::nullopt;
   return proposeAll(
       threeKernels(flat, members(reductions.main)[0], length, reductions.scansBackward), device,
