@@ -75,12 +75,10 @@ def test_scatters_into_one_tensor_keep_their_order(device):
 def test_one_value_under_a_mask_is_a_choice(device):
     def function(x):
         y = x.sin()
-        y[x[:, 0] > 0] = torch.tensor(2.0, device=x.device)
+        y[x[:, 0] > 0] = x[0, 0].cos()
         return y
 
-    assert_like_eager(
-        function, [random(9, 4, device=device, grad=False)], unfused=["lift_fresh_copy"]
-    )
+    assert_like_eager(function, [random(9, 4, device=device, grad=False)])
 
 
 def embedding(table, ids):

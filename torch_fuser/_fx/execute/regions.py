@@ -28,6 +28,7 @@ from torch_fuser._options import Options, short_name
 
 RUN, RUN_IN_PLACE = torch.ops.fuser.run.default, torch.ops.fuser.run_.default
 _UNUSED = -1
+_ZERO_PADDING = (aten.slice_backward.default, aten.select_backward.default)
 _CHEAP_DEPTH = 32  # bounds how much of a long chain each region repeats
 _SCALAR_OPS: dict[Any, str] = {
     **{getattr(operator, n): n for n in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
@@ -100,7 +101,7 @@ def has_several_results(node: Node) -> bool:
 
 
 def _cheap_nodes(graph: Graph) -> set[Node]:
-    """What is better computed where it is read than stored: masks, and what backward repeats."""
+    """What is better computed where it is read than stored: masks, padding, recomputed values."""
     depths: dict[Node, int] = {}
     from_nothing: set[Node] = set()
     for node in graph.nodes:
@@ -112,7 +113,7 @@ def _cheap_nodes(graph: Graph) -> set[Node]:
             continue
         if node.target is UNIFORM or from_nothing.issuperset(sources):
             from_nothing.add(node)
-        if node in from_nothing or node.meta.get("recomputed"):
+        if node in from_nothing or node.meta.get("recomputed") or node.target in _ZERO_PADDING:
             depths[node] = depth
     return set(depths)
 
