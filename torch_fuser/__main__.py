@@ -47,6 +47,9 @@ def _info() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m torch_fuser", description=torch_fuser.__doc__)
+    parser.add_argument(
+        "--version", action="version", version=f"torch_fuser {torch_fuser.__version__}"
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="fuse a Llama block, and compare it with eager")
     commands.add_parser("info", help="show versions, devices, and what is missing")

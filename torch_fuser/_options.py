@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-MODES = ("default", "reduce-overhead")
+# Whether each replays CUDA graphs. Nothing is autotuned in any.
+MODES = {
+    "default": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
 _SWITCHES = ("check", "cuda_graphs", "eager_rounding")
 
 
@@ -27,7 +33,7 @@ class Options:
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
     if mode is not None and mode not in MODES:
         raise ValueError(f"torch_fuser: unknown mode {mode!r}. Valid modes: {', '.join(MODES)}")
-    settings: dict[str, Any] = {"cuda_graphs": mode == "reduce-overhead"}
+    settings: dict[str, Any] = {"cuda_graphs": MODES[mode or "default"]}
     for name, value in (options or {}).items():
         if name == "exclude":
             settings[name] = _parse_op_names(value)

@@ -6,9 +6,11 @@
 #include <cstdlib>
 #include <mutex>
 #include <set>
+#include <span>
 #include <vector>
 
 #include "support/containers.h"
+#include "support/error.h"
 #include "support/text.h"
 
 namespace fuser {
@@ -17,9 +19,22 @@ namespace {
 constexpr std::array<std::string_view, 8> kStages = {"program", "ir",   "segments", "schedule",
                                                      "ids",     "cuda", "launch",   "validate"};
 
+constexpr std::array<std::string_view, 9> kOptimizations = {
+    "move_repeats", "ending_repeat",   "merge_reductions", "merge_branches", "share_divisors",
+    "tile_columns", "transposed_rows", "unroll_pairs",     "channels_last"};
+constexpr std::array<std::string_view, 6> kSwitchValues = {"1", "true", "on", "0", "false", "off"};
+
+void warnUnlessValid(const char* variable, std::string_view value,
+                     std::span<const std::string_view> valid) {
+  if (!contains(valid, value))
+    printWarningOnce(str(variable, " has '", value, "', but its values are ", join(valid)));
+}
+
 bool isOn(const char* variable) {
   const std::string_view value = environment(variable);
-  return !value.empty() && value != "0" && value != "false" && value != "off";
+  if (value.empty()) return false;
+  warnUnlessValid(variable, value, kSwitchValues);
+  return value != "0" && value != "false" && value != "off";
 }
 
 // "a, b" gives a and b.
@@ -33,12 +48,11 @@ std::vector<std::string_view> namesIn(std::string_view list) {
   return names;
 }
 
-void warnOfUnknownStages(const std::vector<std::string_view>& names) {
-  static std::atomic<bool> warned{false};
-  for (const std::string_view name : names) {
-    if (contains(kStages, name) || warned.exchange(true)) continue;
-    printWarning(str("TORCH_FUSER_DEBUG names '", name, "', but the stages are ", join(kStages)));
-  }
+bool lists(const char* variable, std::string_view name, std::span<const std::string_view> valid) {
+  FUSER_ASSERT(contains(valid, name), variable, " cannot list ", name);
+  const std::vector<std::string_view> names = namesIn(environment(variable));
+  for (const std::string_view each : names) warnUnlessValid(variable, each, valid);
+  return contains(names, name);
 }
 
 }  // namespace
@@ -51,11 +65,7 @@ std::string_view environment(const char* variable) {
 bool emulationEnabled() { return isOn("TORCH_FUSER_EMULATE"); }
 bool strictEnabled() { return isOn("TORCH_FUSER_STRICT"); }
 
-bool debugEnabled(std::string_view stage) {
-  const std::vector<std::string_view> names = namesIn(environment("TORCH_FUSER_DEBUG"));
-  warnOfUnknownStages(names);
-  return contains(names, stage);
-}
+bool debugEnabled(std::string_view stage) { return lists("TORCH_FUSER_DEBUG", stage, kStages); }
 
 void debugPrint(std::string_view stage, const std::function<std::string()>& text) {
   if (!debugEnabled(stage)) return;
@@ -77,7 +87,7 @@ void printWarningOnce(const std::string& message) {
 }
 
 bool optimizationEnabled(std::string_view name) {
-  return !contains(namesIn(environment("TORCH_FUSER_DISABLE")), name);
+  return !lists("TORCH_FUSER_DISABLE", name, kOptimizations);
 }
 
 Stats& stats() {

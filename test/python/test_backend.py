@@ -25,7 +25,7 @@ from torch_fuser._fx.training.min_cut import cheapest_cut
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"mode": "max-autotune"}, "Valid modes: default, reduce-overhead"),
+        ({"mode": "fastest"}, "Valid modes: default, reduce-overhead"),
         ({"options": {"fast": True}}, "Valid options: check, cuda_graphs, eager_rounding, exclude"),
         ({"options": {"check": "yes"}}, "takes True or False"),
         ({"options": {"exclude": "tanh"}}, "takes a list of op names"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_fused, run_python
 
+import torch_fuser
 from torch_fuser import _library
 from torch_fuser.__main__ import main
 
@@ -90,3 +91,30 @@ def test_wheel_from_the_sdist_runs_outside_the_checkout(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     command = [sys.executable, "-m", "torch_fuser", "demo"]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"torch_fuser {torch_fuser.__version__}\n"
+
+
+@pytest.mark.parametrize("mode", ["max-autotune", "max-autotune-no-cudagraphs"])
+def test_the_modes_that_autotune_under_inductor(mode, device):
+    x = torch.randn(8, device=device)
+    with assert_fused():
+        actual = torch.compile(lambda x: x.sin() + 1, backend="fuser", mode=mode)(x)
+    torch.testing.assert_close(actual, x.sin() + 1)
+
+
+def test_output_code_and_misspelled_variables(device):
+    script = f"""
+import os, torch, torch_fuser
+os.dup2(1, 2)
+torch.compile(lambda x: x.sin() + 1, backend="fuser")(torch.ones(8, device="{device}"))
+"""
+    variables = {"TORCH_FUSER_DISABLE": "move_repeat", "TORCH_FUSER_STRICT": "yse"}
+    printed = run_python("-c", script, TORCH_LOGS="output_code", **variables)
+    assert "FUSER_KERNEL" in printed and "fuser_sin_add" in printed
+    assert printed.count("DISABLE has 'move_repeat', but its values are move_repeats, ending") == 1
+    assert "STRICT has 'yse', but its values are 1, true, on, 0, false, off" in printed

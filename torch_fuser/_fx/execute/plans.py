@@ -18,6 +18,8 @@ from torch_fuser._fx.graph.nodes import hint, tensors_of, value
 from torch_fuser._library import native
 
 _QUIET_SECONDS = 2  # before a progress bar appears
+# What TORCH_LOGS=output_code turns on. Only a logger below one of PyTorch's own gets its handler.
+_CODE_LOG = torch._logging.getArtifactLogger("torch._inductor.torch_fuser", "output_code")
 
 
 def _describe(node: Node, device: torch.device) -> tuple[Any, ...]:
@@ -71,4 +73,7 @@ def plan_calls(graph: Graph, offline_device: str | None = None) -> dict[Node, An
             plans = dict(zip(distinct, progress))
         finally:
             pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
+    for kernels in () if offline_device else plans.values():
+        for kernel in kernels if isinstance(kernels, list) else ():
+            _CODE_LOG.debug("torch_fuser's kernel %s:\n%s", kernel["name"], kernel["source"])
     return {call: plans[signature] for call, signature in signatures.items()}
