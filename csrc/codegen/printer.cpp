@@ -17,7 +17,7 @@ class Printer {
   explicit Printer(const KernelIr& kernel)
       : kernel_(kernel), written_(kernel.fusion->buffers.size()), read_(written_) {}
 
-  PrintedKernel print(const std::string& name, int minimumBlocks) {
+  PrintedKernel print(const std::string& head) {
     declareHardware();
     const std::string hardware = out_.text();
     statements(kernel_.body);
@@ -32,11 +32,9 @@ class Printer {
     appendAll(parameters, argumentDeclarations_);
     if (crossesCluster_) reducers_ += "  clusterArrive();\n";
     const std::string bits = kernel_.wideIndices ? "int64_t" : "int32_t";
-    return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\n", definitions_,
-                "FUSER_KERNEL(",
-                kernel_.launched(Parallel::ThreadX) * kernel_.launched(Parallel::ThreadY), ", ",
-                minimumBlocks, ") ", name, "(\n    ", join(parameters, ",\n    "), ") {\n",
-                hardware, reducers_, out_.text().substr(hardware.size()), "}\n"),
+    return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\n", definitions_, head,
+                "(\n    ", join(parameters, ",\n    "), ") {\n", hardware, reducers_,
+                out_.text().substr(hardware.size()), "}\n"),
             out_.sizeParameters(), arguments_, headers()};
   }
 
@@ -370,7 +368,12 @@ class Printer {
 }  // namespace
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks) {
-  return Printer(kernel).print(name, minimumBlocks);
+  const int threads = kernel.launched(Parallel::ThreadX) * kernel.launched(Parallel::ThreadY);
+  return Printer(kernel).print(str("FUSER_KERNEL(", threads, ", ", minimumBlocks, ") ", name));
+}
+
+PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name) {
+  return Printer(kernel).print(str("FUSER_DEVICE void ", name));
 }
 
 }  // namespace fuser

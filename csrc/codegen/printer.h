@@ -18,5 +18,7 @@ struct PrintedKernel {
 };
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks);
+// The same as a device function, for a kernel that chooses its arguments. It ignores the grid.
+PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name);
 
 }  // namespace fuser

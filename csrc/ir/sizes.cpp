@@ -5,8 +5,8 @@
 
 namespace fuser {
 
-Expr Sizes::addSymbol(int64_t value, int64_t low) {
-  symbols_.push_back(Expr::symbol(str("s", symbols_.size()), {low, Range::kUnbounded}));
+Expr Sizes::addSymbol(int64_t value, int64_t low, int64_t high) {
+  symbols_.push_back(Expr::symbol(str("s", symbols_.size()), {low, high}));
   values_.emplace(symbols_.back(), value);
   return symbols_.back();
 }

@@ -17,8 +17,8 @@ namespace fuser {
 class Sizes {
  public:
   // A new symbol whose value in the present call is `value`. Whoever binds it for another call
-  // must check that it is at least `low`.
-  Expr addSymbol(int64_t value, int64_t low);
+  // must check that it lies between `low` and `high`.
+  Expr addSymbol(int64_t value, int64_t low, int64_t high = Range::kUnbounded);
   // A number that reaches kernels as an argument. Returns its position among the arguments.
   int addArgument(Number value);
 

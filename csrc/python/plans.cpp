@@ -2,7 +2,9 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "python/bindings.h"
+#include "runtime/list_plan.h"
 #include "torch/run.h"
+#include "torch/run_each.h"
 
 namespace fuser {
 namespace {
@@ -10,10 +12,12 @@ namespace {
 using namespace pybind11::literals;
 using Literal = std::variant<bool, int64_t, double>;
 
-// Compiles for the offline device if one is named, else for the GPU, else for the emulator.
+// Compiles for the offline device if one is named, else for the GPU, else for the emulator. With
+// `items`, the call is one of fuser::_run_each.
 py::list planCall(const std::string& program, const std::vector<at::Tensor>& written,
                   const std::vector<at::Tensor>& tensors, const std::vector<Literal>& numbers,
-                  std::optional<int> gpu, const std::optional<std::string>& offlineDevice) {
+                  std::optional<int> gpu, const std::optional<std::string>& offlineDevice,
+                  std::optional<int64_t> items) {
   std::vector<at::Scalar> scalars;
   for (const Literal& number : numbers) {
     std::visit([&](auto content) { scalars.emplace_back(content); }, number);
@@ -24,7 +28,8 @@ py::list planCall(const std::string& program, const std::vector<at::Tensor>& wri
     const Target& target = offlineDevice ? offlineTarget(*offlineDevice)
                            : gpu         ? gpuTarget(*gpu)
                                          : emulatorTarget();
-    kernels = explainCall(program, written, tensors, scalars, target);
+    kernels = items ? explainEach(program, written, tensors, scalars, *items, target)
+                    : explainCall(program, written, tensors, scalars, target);
   }
   py::list reports;
   for (const KernelReport& kernel : kernels) {
@@ -36,7 +41,11 @@ py::list planCall(const std::string& program, const std::vector<at::Tensor>& wri
   return reports;
 }
 
-void bindPlans(py::module_& module) { module.def("plan_call", planCall); }
+void bindPlans(py::module_& module) {
+  module.def("plan_call", planCall, "program"_a, "written"_a, "tensors"_a, "scalars"_a, "gpu"_a,
+             "offline_device"_a, "items"_a = py::none());
+  module.attr("LONGEST_LIST_ITEM") = kLongestListItem;
+}
 
 const Bindings kBindings(bindPlans);
 

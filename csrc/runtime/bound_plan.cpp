@@ -1,6 +1,5 @@
 // Running a plan. All that depends on sizes is worked out once, so a call only allocates and
 // launches.
-#include <bit>
 #include <map>
 
 #include "runtime/plan.h"
@@ -12,11 +11,6 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
-
-uint64_t slotOf(const Number& number) {
-  if (const auto* real = std::get_if<double>(&number)) return std::bit_cast<uint64_t>(*real);
-  return std::visit([](auto value) { return static_cast<uint64_t>(value); }, number);
-}
 
 class Bound final : public BoundPlan {
  public:

@@ -16,32 +16,6 @@ namespace {
 
 constexpr size_t kLongestName = 80;
 
-// After the user's ops, so that a profile can be read: fuser_pow_mean_rsqrt_mul.
-std::string kernelName(const Program& program, const std::vector<int>& statements) {
-  std::vector<std::string> words = {"fuser"};
-  for (const int statement : statements) {
-    std::string word = statementName(program, statement);
-    std::erase_if(word, [](char letter) {
-      return std::isalnum(static_cast<unsigned char>(letter)) == 0 && letter != '_';
-    });
-    word.erase(0, word.find_first_not_of('_'));
-    word.erase(word.find_last_not_of('_') + 1);
-    if (!word.empty() && join(words, "_").size() + word.size() < kLongestName)
-      appendUnique(words, word);
-  }
-  return words.size() == 1 ? "fuser_copy" : join(words, "_");
-}
-
-std::vector<int> statementsOf(const Fusion& fusion) {
-  std::vector<int> statements;
-  for (const Tensor* tensor : fusion.sorted()) {
-    if (tensor->statement >= 0 && tensor->hasLoops()) statements.push_back(tensor->statement);
-  }
-  std::ranges::sort(statements);
-  statements.erase(std::unique(statements.begin(), statements.end()), statements.end());
-  return statements;
-}
-
 // Pairs each result that one store makes with an input of its size that the same kernel is the last
 // to read, as the gradient of the logits is with the logits.
 std::map<int, int> findReusable(const std::vector<Segment>& segments,
@@ -83,6 +57,31 @@ void compileAll(std::vector<PlannedKernel>& kernels, const Target& target) {
 }
 
 }  // namespace
+
+std::string kernelName(const Program& program, const std::vector<int>& statements) {
+  std::vector<std::string> words = {"fuser"};
+  for (const int statement : statements) {
+    std::string word = statementName(program, statement);
+    std::erase_if(word, [](char letter) {
+      return std::isalnum(static_cast<unsigned char>(letter)) == 0 && letter != '_';
+    });
+    word.erase(0, word.find_first_not_of('_'));
+    word.erase(word.find_last_not_of('_') + 1);
+    if (!word.empty() && join(words, "_").size() + word.size() < kLongestName)
+      appendUnique(words, word);
+  }
+  return words.size() == 1 ? "fuser_copy" : join(words, "_");
+}
+
+std::vector<int> statementsOf(const Fusion& fusion) {
+  std::vector<int> statements;
+  for (const Tensor* tensor : fusion.sorted()) {
+    if (tensor->statement >= 0 && tensor->hasLoops()) statements.push_back(tensor->statement);
+  }
+  std::ranges::sort(statements);
+  statements.erase(std::unique(statements.begin(), statements.end()), statements.end());
+  return statements;
+}
 
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device) {

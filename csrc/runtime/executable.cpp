@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "runtime/fork_guard.h"
+#include "runtime/overlap.h"
 #include "runtime/plan.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -25,7 +26,7 @@ struct CacheEntry {
   std::optional<Binding> binding;
   std::exception_ptr failure;
   std::vector<bool> dynamic;  // the entries of the signature that were allowed to be symbols
-  std::vector<int> written;   // buffers
+  std::vector<int> written;   // positions among the tensors
 
   bool argumentsMatch(const Call& call) const {
     return std::ranges::all_of(plan->sizes.pinnedArguments(), [&](const auto& pinned) {
@@ -45,50 +46,6 @@ struct CacheEntry {
     return values;
   }
 };
-
-std::pair<uintptr_t, uintptr_t> bytesOf(const TensorArgument& tensor) {
-  int64_t span = 1;
-  for (int i = 0; i < count(tensor.sizes); ++i) {
-    if (tensor.sizes[i] == 0) return {};
-    span += (tensor.sizes[i] - 1) * tensor.strides[i];
-  }
-  const auto first = reinterpret_cast<uintptr_t>(tensor.data);
-  return {first, first + span * byteSize(tensor.dtype)};
-}
-
-// Kernels take their inputs to be distinct memory. In order of address, a tensor overlaps an
-// earlier one if it starts before the farthest that they reach.
-void requireNoOverlap(const Call& call, const CacheEntry& entry) {
-  if (entry.written.empty()) return;
-  struct Interval {
-    uintptr_t first = 0;
-    uintptr_t last = 0;
-    int position = -1;
-    bool isWritten = false;
-  };
-  thread_local std::vector<Interval> intervals;
-  intervals.clear();
-  for (int i = 0; i < count(call.tensors); ++i) {
-    const auto [first, last] = bytesOf(call.tensors[i]);
-    intervals.push_back({first, last, i});
-  }
-  for (const int buffer : entry.written) {
-    intervals[entry.plan->buffers[buffer].position].isWritten = true;
-  }
-  std::ranges::sort(intervals, {}, &Interval::first);
-
-  Interval farthest;
-  Interval farthestWritten;
-  for (const Interval& interval : intervals) {
-    const Interval& earlier = interval.isWritten ? farthest : farthestWritten;
-    FUSER_SUPPORTED(earlier.last <= interval.first, "tensor ",
-                    (interval.isWritten ? interval : earlier).position,
-                    " is written to, and shares memory with tensor ",
-                    (interval.isWritten ? earlier : interval).position);
-    if (interval.last > farthest.last) farthest = interval;
-    if (interval.isWritten) farthestWritten = interval;
-  }
-}
 
 }  // namespace
 
@@ -139,8 +96,8 @@ struct Executable::State {
     try {
       translate(*program, fusion, binding.tensors, binding.scalars);
       for (const Store& store : fusion.stores) {
-        if (fusion.buffers[store.layout.buffer].role == Buffer::Role::Input)
-          appendUnique(entry->written, store.layout.buffer);
+        const Buffer& buffer = fusion.buffers[store.layout.buffer];
+        if (buffer.role == Buffer::Role::Input) appendUnique(entry->written, buffer.position);
       }
       compile(fusion, *program, *call.target, plan);
     } catch (const std::logic_error& error) {
@@ -213,7 +170,7 @@ std::shared_ptr<const BoundPlan> Executable::prepare(const Call& call, Occasion 
   State::Known known = occasion == Occasion::Run ? state_->find(call, signature)
                                                  : state_->precompile(call, signature);
   if (known.entry->failure) std::rethrow_exception(known.entry->failure);
-  requireNoOverlap(call, *known.entry);
+  requireNoOverlap(call.tensors, known.entry->written);
   return std::move(known.bound);
 }
 

@@ -36,6 +36,11 @@ struct Plan {
   std::map<int, int> reusable;
 };
 
+// The statements that a scheduled fusion computes.
+std::vector<int> statementsOf(const Fusion& fusion);
+// After the user's ops, so that a profile can be read: fuser_pow_mean_rsqrt_mul.
+std::string kernelName(const Program& program, const std::vector<int>& statements);
+
 // Lowers and prints a scheduled fusion. It is not compiled yet.
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device);

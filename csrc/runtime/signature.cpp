@@ -20,6 +20,20 @@ int alignmentOf(const void* data) {
 
 int64_t vectorMultiple(int64_t value) { return value % 8 == 0 ? 8 : value % 4 == 0 ? 4 : 1; }
 
+// Calls `visit` with each tensor's position and the entry of its first size, and returns the entry
+// of the first scalar's value.
+template <class Visit>
+int forEachTensor(const Call& call, Visit visit) {
+  int entry = 1;
+  for (int i = 0; i < count(call.tensors); ++i) {
+    visit(i, entry + 1);
+    entry += 1 + 2 * count(call.tensors[i].sizes);
+  }
+  return entry + 1;
+}
+
+}  // namespace
+
 Number readElement(DType dtype, const void* data) {
   const DTypeInfo& about = info(dtype);
   uint64_t bits = 0;
@@ -47,19 +61,10 @@ Number readElement(DType dtype, const void* data) {
   return (bits & sign) != 0 ? -size : size;
 }
 
-// Calls `visit` with each tensor's position and the entry of its first size, and returns the entry
-// of the first scalar's value.
-template <class Visit>
-int forEachTensor(const Call& call, Visit visit) {
-  int entry = 1;
-  for (int i = 0; i < count(call.tensors); ++i) {
-    visit(i, entry + 1);
-    entry += 1 + 2 * count(call.tensors[i].sizes);
-  }
-  return entry + 1;
+uint64_t slotOf(const Number& number) {
+  if (const auto* real = std::get_if<double>(&number)) return std::bit_cast<uint64_t>(*real);
+  return std::visit([](auto value) { return static_cast<uint64_t>(value); }, number);
 }
-
-}  // namespace
 
 void writeSignature(const Call& call, Signature& signature) {
   signature.clear();

@@ -55,6 +55,10 @@ class Binding {
   std::vector<Symbol> symbols_;
 };
 
+// The value of a 0-dim tensor on the host, and a number as a kernel takes it.
+Number readElement(DType dtype, const void* data);
+uint64_t slotOf(const Number& number);
+
 int64_t evaluate(const Expr& expr, const Sizes& sizes, const std::vector<int64_t>& values);
 
 }  // namespace fuser

@@ -15,6 +15,7 @@
 namespace fuser {
 
 struct Derivative;
+class ListPlan;
 
 struct CachedProgram {
   CachedProgram(std::string_view source, DType defaultDType);
@@ -27,8 +28,10 @@ struct CachedProgram {
   SignatureCache<Derivative> derivatives;
   Generalizer generalizer;  // of their programs
   SignatureCache<const std::string> autocastTexts;
+  SignatureCache<const ListPlan> listPlans;  // null where there can be none
   std::atomic<bool> hasWarned{false};
   std::atomic<bool> hasFailedToLaunch{false};
+  std::atomic<bool> hasFailedOnList{false};
   uint64_t lastUse = 0;  // only the cache touches it, under its lock
 };
 

@@ -11,6 +11,7 @@ static const EmulatorCalls* emulator;
 
 #define FUSER_DEVICE inline
 #define FUSER_KERNEL(threads, blocks) static void
+#define FUSER_IN_PLACE const
 #define FUSER_UNROLL
 #define FUSER_UNROLL_BY(factor)
 #define FUSER_UNROLL_SOME

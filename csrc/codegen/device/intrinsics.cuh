@@ -3,6 +3,8 @@
 
 #define FUSER_DEVICE __device__ __forceinline__
 #define FUSER_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+// A parameter that is indexed at run time. Without this, each thread copies it to local memory.
+#define FUSER_IN_PLACE const __grid_constant__
 #define FUSER_PRAGMA(text) _Pragma(#text)
 #define FUSER_UNROLL FUSER_PRAGMA(unroll)
 #define FUSER_UNROLL_BY(factor) FUSER_PRAGMA(unroll factor)
