@@ -83,7 +83,9 @@ def _capture(case: Case) -> dict[str, Any]:
     """Each distinct call of a program, and the ops that are left to PyTorch, in order."""
     calls = set()
 
-    def record(program: str, written: Any, tensors: Any, scalars: Any, *_: Any) -> None:
+    def record(program: str, written: Any, tensors: Any, scalars: Any, *where: Any) -> None:
+        if items := where[-1]:  # of a list, the first item stands for all
+            written, tensors, scalars = (x[: len(x) // items] for x in (written, tensors, scalars))
         described = [json.dumps(_describe(tensor)) for tensor in (*written, *tensors)]
         calls.add((program, tuple(described), json.dumps(scalars)))
         raise native.Unsupported(_CAPTURED)

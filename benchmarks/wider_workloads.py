@@ -1,4 +1,4 @@
-"""Workloads beyond pointwise math and reductions: scatters, scans, selections and quantization."""
+"""Workloads beyond pointwise math and reductions: scatters, scans, selections, float8, lists."""
 
 import functools
 from collections.abc import Callable
@@ -123,6 +123,47 @@ def _owners(shapes: Shapes, device: str) -> Tensor:
     return torch.randperm(shapes[0][0], device=device) % (shapes[0][0] // _EXPERTS_PER_TOKEN)
 
 
+def adamw_over_a_model(*tensors: Tensor) -> Tensors:
+    *lists, rate = tensors
+    count = len(lists) // 4
+    weights, means, squares, gradients = (lists[i * count : (i + 1) * count] for i in range(4))
+    torch._foreach_mul_(weights, 0.999)
+    torch._foreach_lerp_(means, gradients, 0.1)
+    torch._foreach_mul_(squares, 0.999)
+    torch._foreach_addcmul_(squares, gradients, gradients, 0.001)
+    roots = torch._foreach_add(torch._foreach_sqrt(squares), 1e-8)
+    torch._foreach_sub_(weights, torch._foreach_mul(torch._foreach_div(means, roots), rate))
+    return ()
+
+
+def clip_gradients(*gradients: Tensor) -> Tensor:
+    total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    torch._foreach_mul_(gradients, (1.0 / (total + 1e-6)).clamp(max=1.0))
+    return total
+
+
+def _gpt2_shapes(width: int, vocabulary: int) -> Shapes:
+    layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    return [(vocabulary, width), *[*layer, (3 * width,), (4 * width,), *[(width,)] * 6] * 12]
+
+
+def _positive(position: int, shapes: Shapes, device: str) -> Tensor:
+    return torch.rand(shapes[position], device=device) * 1e-3
+
+
+def _list_workloads() -> list[Workload]:
+    shapes = [*zip(_gpt2_shapes(768, 50257), _gpt2_shapes(8, 21))]
+    model, count = [Input(*pair, F32) for pair in shapes], len(shapes)
+    squares = [
+        Input(*pair, draw=functools.partial(_positive, index)) for index, pair in enumerate(shapes)
+    ]
+    state = *model, *model, *squares, *model, Input((), (), draw=functools.partial(_positive, -1))
+    return [
+        Workload("adamw_over_a_model", "lists", adamw_over_a_model, state, writes=3 * count),
+        Workload("clip_gradients", "lists", clip_gradients, tuple(model), writes=count),
+    ]
+
+
 def _bytes(shapes: Shapes, device: str) -> Tensor:
     return torch.randint(256, shapes[0], device=device, dtype=torch.uint8)
 
@@ -146,6 +187,7 @@ def _make(
 
 _BOTH = "forward train"
 WIDER_WORKLOADS = [
+    *_list_workloads(),
     *_make(
         "scatter",
         scaled_embedding,

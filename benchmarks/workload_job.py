@@ -23,6 +23,16 @@ def _step(
     return measure.Step(functools.partial(function, *inputs), leaves, cotangents)
 
 
+def _on_copies(function: Callable[..., Any], writes: int) -> Callable[..., Any]:
+    """A function that leaves its inputs as they are, and also returns what it would write."""
+
+    def call(*inputs: torch.Tensor) -> Any:
+        copies = [tensor.clone() for tensor in inputs[:writes]]
+        return function(*copies, *inputs[writes:]), copies
+
+    return call if writes else function
+
+
 @dataclass
 class WorkloadJob(Job):
     workload: Workload
@@ -57,6 +67,7 @@ class WorkloadJob(Job):
         # Inputs and results once each; backward reads the results' gradients and some inputs again.
         moved = measure.count_bytes([*sets[0], *steps[0](), *(steps[0].cotangents or [])])
         moved += self.workload.reread_bytes(sets[0]) if self.workload.train else 0
+        moved += measure.count_bytes(sets[0][: self.workload.writes])
         launches = torch_fuser.stats().launches - before.launches
         if torch.cuda.is_available():
             timing = measure.gpu_time(steps)
@@ -77,16 +88,19 @@ class WorkloadJob(Job):
         return result
 
     def _check(self, step: measure.Step, inputs: list[torch.Tensor], result: Result) -> None:
+        inputs = self._inputs() if self.workload.writes else inputs  # timing has changed those
+        reference = _on_copies(self.workload.fn, self.workload.writes)
+        step = _step(_on_copies(self._function, self.workload.writes), inputs, step.cotangents)
         torch.manual_seed(1)
         actual = step()
         torch.manual_seed(1)
         if self.workload.repeats and not measure.are_identical(actual, step()):
             result["faults"].append("two runs differ")
-        eager = _step(self.workload.fn, inputs, step.cotangents)
+        eager = _step(reference, inputs, step.cotangents)
         if measure.draws_random_numbers(eager, common.find_device()):
             return  # eager draws other numbers
         with measure.StayInFloat64():
-            exact = _step(self.workload.fn, *measure.to_float64((inputs, step.cotangents)))()
+            exact = _step(reference, *measure.to_float64((inputs, step.cotangents)))()
         accuracy = measure.Accuracy.of(actual, eager(), exact)
         result |= asdict(accuracy)
         if not accuracy.share_of_allowed <= 1:

@@ -13,6 +13,7 @@ from torch_fuser._fx.decompose.borders import rewrite_borders
 from torch_fuser._fx.decompose.complex_numbers import rewrite_complex_products
 from torch_fuser._fx.decompose.decompose import decompose
 from torch_fuser._fx.decompose.dtypes import name_dtypes
+from torch_fuser._fx.decompose.foreach import split_lists
 from torch_fuser._fx.decompose.losses import rewrite_cross_entropy
 from torch_fuser._fx.decompose.max_pooling import rewrite_max_pooling
 from torch_fuser._fx.decompose.random import rewrite_random_ops
@@ -27,6 +28,7 @@ from torch_fuser._fx.execute.custom_ops import (
     write_in_place,
 )
 from torch_fuser._fx.execute.inductor_ops import leave_flex_gradients
+from torch_fuser._fx.execute.lists import batch_lists
 from torch_fuser._fx.execute.mutation import restore_writes
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.graph.buffers import written_operands
@@ -69,6 +71,7 @@ REWRITES = [
     Pass(rewrite_bags),
     Pass(rewrite_sorted_sums),
     Pass(rewrite_associative_scans),
+    Pass(split_lists),
     Pass(decompose),
     Pass(name_dtypes),  # for what PyTorch's decompositions left unnamed
     Pass(rewrite_strided),
@@ -88,7 +91,7 @@ REWRITES = [
     Pass(remove_dead_code),
 ]
 # After these the graph is no longer functional.
-WRITES = [Pass(write_in_place), Pass(restore_writes), Pass(leave_flex_gradients)]
+WRITES = [Pass(write_in_place), Pass(batch_lists), Pass(restore_writes), Pass(leave_flex_gradients)]
 
 
 def _run(passes: Sequence[Pass], module: GraphModule, options: Options, history: History) -> None:

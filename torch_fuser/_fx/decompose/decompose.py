@@ -69,36 +69,6 @@ def _stock() -> dict[Any, Function]:
     }
 
 
-def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
-    """One element's share of a _foreach op."""
-    if name in ("addcmul", "addcdiv") and len(args) == 4:
-        return getattr(aten, name)(*args[:3], value=args[3])
-    if name in ("maximum", "minimum") and not isinstance(args[1], torch.Tensor):
-        name = "clamp_min" if name == "maximum" else "clamp_max"
-    if name == "norm":
-        return aten.linalg_vector_norm(*args[:2], **dict(zip(["dtype"], args[2:])), **kwargs)
-    return getattr(aten, name)(*args, **kwargs)
-
-
-def _split_foreach(rewriter: Rewriter, node: Node) -> None:
-    """The steps of an optimizer then fuse for each parameter, instead of across parameters."""
-    assert isinstance(node.target, OpOverload)
-    name = node.target.overloadpacket.__name__.removeprefix("_foreach_")
-    has_scalars_in_tensor = name.startswith("addc") and node.target._overloadname == "Tensor"
-    if (
-        has_scalars_in_tensor
-        or not hasattr(aten, name)
-        or not isinstance(value(node), list | tuple)
-    ):
-        return
-    results = []
-    for index in range(len(value(node))):
-        args = [arg[index] if isinstance(arg, list | tuple) else arg for arg in node.args]
-        traced = rewriter.trace(_for_each, (name, *args), node.kwargs)
-        results.append(rewriter.insert(node, *traced))
-    rewriter.replace(node, results)
-
-
 def _is_fully_supported(traced: Graph) -> bool:
     for node in traced.nodes:
         if node.op == "get_attr":
@@ -141,9 +111,6 @@ def _getitems(node: Node) -> list[Node]:
 
 
 def decompose(rewriter: Rewriter) -> None:
-    for node in rewriter.graph.nodes:
-        if str(node.target).startswith("aten._foreach_") and _is_candidate(node, rewriter):
-            _split_foreach(rewriter, node)
     for node in rewriter.graph.nodes:
         if node.target in _OURS and _is_candidate(node, rewriter):
             named = zip(node.target._schema.arguments, node.args)

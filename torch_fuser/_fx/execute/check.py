@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fuser._fake import interpret
 from torch_fuser._fx.graph.nodes import is_float8
 
 # Well above the rounding of a long chain of ops, and well below what a wrong index does.
@@ -46,12 +47,12 @@ def describe_fault(got: Tensor, expected: Tensor, epsilon: float, near: Any = No
     return f"has an error of norm {error:.3g}, where its own norm is {size:.3g}"
 
 
-def run_and_check(op: Any, program: str, *operands: Any) -> list[Tensor]:
+def run_and_check(op: Any, program: str, *operands: Any, **of_list: Any) -> list[Tensor]:
     *rest, tensors, scalars = operands
     written = rest[0] if rest else []
     copies = [tensor.clone() for tensor in written]
-    expected = torch.ops.fuser._interpret(program, copies, tensors, scalars)
-    results: list[Tensor] = op(program, *operands)
+    expected = interpret(program, copies, tensors, scalars, **of_list)
+    results: list[Tensor] = op(program, *operands, **of_list)
     epsilon = epsilon_of([*written, *tensors, *results])
     for kind, ours, theirs in (("result", results, expected), ("written input", written, copies)):
         for index, (fused, reference) in enumerate(zip(ours, theirs, strict=True)):

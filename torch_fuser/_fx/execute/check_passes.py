@@ -11,8 +11,9 @@ from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Interpreter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_fuser._fake import interpret
 from torch_fuser._fx.execute.check import describe_fault, epsilon_of
-from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE
+from torch_fuser._fx.execute.regions import RUN, RUN_EACH, RUN_IN_PLACE
 from torch_fuser._fx.graph.buffers import has_effects, written_operands
 from torch_fuser._options import Options
 
@@ -23,9 +24,7 @@ class _OpByOp(Interpreter):
     """The kernels have a check of their own."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in (RUN, RUN_IN_PLACE):
-            target, args = torch.ops.fuser._interpret, [args[0], *[[]] * (target is RUN), *args[1:]]
-        return target(*args, **kwargs)
+        return (interpret if target in (RUN, RUN_IN_PLACE, RUN_EACH) else target)(*args, **kwargs)
 
 
 def snapshot(owner: GraphModule, graph: Graph) -> Function:

@@ -4,8 +4,9 @@ Otherwise the first call would compile them one after another, as it reaches the
 """
 
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -35,27 +36,50 @@ def _stand_in(dtype: torch.dtype, sizes: Any, strides: Any, offset: int, on_host
     return torch.empty(extent, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
 
-def _signature(call: Node) -> tuple[Any, ...]:
-    program, written, tensors, scalars = operands_of(call)
+class Signature(NamedTuple):
+    """All that a call's plan depends on."""
+
+    program: str
+    tensors: tuple[Any, ...]  # each as `_stand_in` takes it
+    written: tuple[int, ...]  # positions among those
+    read: tuple[int, ...]
+    scalars: tuple[Any, ...]
+    device: torch.device
+    items: int | None  # of a list
+
+
+def signature_of(call: Node) -> Signature:
+    program, written, read, scalars = operands_of(call)
     device = (tensors_of(call) or tensors_of(written[0]))[0].device
-    written, tensors = (tuple(_describe(n, device) for n in group) for group in (written, tensors))
-    # A literal is a stream of random numbers, whose value changes no kernel.
-    numbers = tuple(hint(value(item)) if isinstance(item, Node) else 2 for item in scalars)
-    return program, written, tensors, numbers, device
+    positions = {node: i for i, node in enumerate(dict.fromkeys([*written, *read]))}
+    tensors = tuple(_describe(node, device) for node in positions)
+    written, read = (tuple(map(positions.__getitem__, group)) for group in (written, read))
+    # An integer literal is a stream of random numbers, whose value changes no kernel.
+    numbers = tuple(2 if type(item) is int else hint(value(item)) for item in scalars)
+    items: Any = call.kwargs.get("items")
+    return Signature(program, tensors, written, read, numbers, device, items)
 
 
 def plan_calls(graph: Graph, offline_device: str | None = None) -> dict[Node, Any]:
     """For each call of a program, the reports of its kernels or the error that stopped them."""
-    signatures = {call: _signature(call) for call in program_calls(graph)}
-    distinct = list(dict.fromkeys(signatures.values()))
+    signatures = {call: signature_of(call) for call in program_calls(graph)}
+    plans = plan_signatures(signatures.values(), offline_device)
+    return {call: plans[signature] for call, signature in signatures.items()}
 
-    def plan(signature: tuple[Any, ...]) -> Any:
-        program, *groups, scalars, device = signature
+
+def plan_signatures(
+    signatures: Iterable[Signature], offline_device: str | None = None
+) -> dict[Signature, Any]:
+    distinct = list(dict.fromkeys(signatures))
+
+    def plan(signature: Signature) -> Any:
+        program, described, *groups, scalars, device, items = signature
         with unset_fake_temporarily(), _disable_current_modes():
-            written, tensors = ([_stand_in(*tensor) for tensor in group] for group in groups)
+            tensors = [_stand_in(*tensor) for tensor in described]
+        operands = ([tensors[position] for position in group] for group in groups)
         ordinal = device.index if device.type == "cuda" else None
         try:
-            return native.plan_call(program, written, tensors, scalars, ordinal, offline_device)
+            return native.plan_call(program, *operands, scalars, ordinal, offline_device, items)
         except (RuntimeError, ValueError) as error:
             return error
 
@@ -76,4 +100,4 @@ def plan_calls(graph: Graph, offline_device: str | None = None) -> dict[Node, An
     for kernels in () if offline_device else plans.values():
         for kernel in kernels if isinstance(kernels, list) else ():
             _CODE_LOG.debug("torch_fuser's kernel %s:\n%s", kernel["name"], kernel["source"])
-    return {call: plans[signature] for call, signature in signatures.items()}
+    return plans

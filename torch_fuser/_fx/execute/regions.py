@@ -27,6 +27,7 @@ from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
 RUN, RUN_IN_PLACE = torch.ops.fuser.run.default, torch.ops.fuser.run_.default
+RUN_EACH = torch.ops.fuser._run_each.default
 _UNUSED = -1
 _ZERO_PADDING = (aten.slice_backward.default, aten.select_backward.default)
 _CHEAP_DEPTH = 32  # bounds how much of a long chain each region repeats
@@ -205,8 +206,10 @@ class _Builder:
         )
 
 
-def fuse_regions(graph: Graph, options: Options) -> FusedGraph:
+def fuse_regions(graph: Graph, options: Options, for_any_rank: bool = False) -> FusedGraph:
     builder = _Builder(graph, options)
+    for described in builder.values if for_any_rank else ():
+        described.order, described.dynamic_axes = None, []
     output = graph.output_node()
     needed = [builder.numbers[node] for node in output.all_input_nodes]
     regions, steps, unfused = native.find_regions(
@@ -247,14 +250,15 @@ def fuse_regions(graph: Graph, options: Options) -> FusedGraph:
         call.meta["sources"] = [builder.nodes[index] for index in sources]
         unpack(call, outputs)
     copy(output)
-    return FusedGraph(fused, [(builder.nodes[index], reason) for index, reason in unfused])
+    left = [(builder.nodes[index], reason) for index, reason in unfused]
+    return FusedGraph(fused, [each for each in left if each[0].target is not RUN_EACH])
 
 
 def program_calls(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target in (RUN, RUN_IN_PLACE)]
+    return [node for node in graph.nodes if node.target in (RUN, RUN_IN_PLACE, RUN_EACH)]
 
 
 def operands_of(call: Node) -> tuple[Any, Any, Any, Any]:
-    """The program, written tensors, other tensors and scalars of a call of either op."""
+    """The program, written tensors, other tensors and scalars of a call of a program."""
     program, *written, tensors, scalars = call.args
     return program, written[0] if written else [], tensors, scalars

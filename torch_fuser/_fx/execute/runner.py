@@ -11,7 +11,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_fuser._fx.execute.check import run_and_check
-from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, has_several_results, operands_of
+from torch_fuser._fx.execute.regions import (
+    RUN,
+    RUN_EACH,
+    RUN_IN_PLACE,
+    has_several_results,
+    operands_of,
+)
 from torch_fuser._fx.graph.buffers import has_effects, is_private, strides_are_seen
 from torch_fuser._fx.graph.nodes import (
     RESHAPES,
@@ -101,7 +107,9 @@ class _Steps:
         self.operands.update(dict.fromkeys(names, native.Slot(self.slot_count)))
         self.slot_count += 1
         order, example = None, value(names[0])
-        is_fresh = is_tensor(names[0]) and not (is_view(call) or has_effects(call))
+        is_fresh = is_tensor(names[0]) and (
+            call.target is RUN_EACH or not (is_view(call) or has_effects(call))
+        )
         if is_fresh and any(map(strides_matter, names)) and is_dense(example):
             order = axis_order(example)
         return self.slot_count - 1, order
@@ -118,7 +126,7 @@ class _Steps:
         target: Any = node.target
         if getattr(target, "_boxed_call", False):
             return native.Step.of_python(target, self.encode(node.args), results)
-        if self.check and target in (RUN, RUN_IN_PLACE):
+        if self.check and target in (RUN, RUN_IN_PLACE, RUN_EACH):
             target = functools.partial(run_and_check, target)
         elif name := _operator_name(node):
             keywords = {key: self.encode(item) for key, item in node.kwargs.items()}

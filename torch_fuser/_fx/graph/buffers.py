@@ -13,7 +13,6 @@ from typing import Any
 
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from torch_fuser._fx.graph.nodes import aten, is_size_query, is_view, tensors_of
 
@@ -28,6 +27,7 @@ _FUNCTIONAL = frozenset(
 _UNDECLARED_VIEWS = frozenset(
     {"aten::unsafe_split", "aten::unsafe_split_with_sizes", "_c10d_functional::wait_tensor"}
 )
+_OURS = ("fuser::run", "fuser::run_", "fuser::_run_each", "fuser::uniform")
 
 
 def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
@@ -36,7 +36,8 @@ def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
     for position, parameter in enumerate(op._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)
-            written += [item for item in tree_leaves(given) if item is not None]
+            items = given if isinstance(given, list | tuple) else [given]
+            written += [item for item in items if item is not None]
     return written
 
 
@@ -131,8 +132,7 @@ def is_pytorchs_or_ours(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_pytorchs_or_ours(node.all_input_nodes[0])
     return isinstance(node.target, OpOverload) and (
-        node.target.namespace in ("aten", "prims")
-        or node.target._schema.name in ("fuser::run", "fuser::run_", "fuser::uniform")
+        node.target.namespace in ("aten", "prims") or node.target._schema.name in _OURS
     )
 
 
@@ -176,5 +176,7 @@ def is_higher_order(node: Node, *names: str) -> bool:
 def has_effects(node: Node) -> bool:
     if isinstance(node.target, OpOverload) and node.target.namespace.endswith("c10d_functional"):
         return True  # every rank must make the same calls in the same order
+    if isinstance(node.target, OpOverload) and node.target._schema.name == "fuser::_run_each":
+        return bool(node.args[1])  # its list of written tensors
     is_writing = isinstance(node.target, HigherOrderOperator) and bool(written_operands(node))
     return is_writing or node.is_impure(impure_random=False)

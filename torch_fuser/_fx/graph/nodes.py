@@ -85,6 +85,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and has_order(tensor, axis_order(tensor))
 
 
+def layout_of(tensor: torch.Tensor) -> str:
+    """Equal for tensors whose elements lie alike, whatever values their symbols take."""
+    axes = zip(tensor.shape, tensor.stride())
+    return str([size if type(size) is int and size == 1 else (size, step) for size, step in axes])
+
+
 def is_expanded(tensor: torch.Tensor) -> bool:
     axes = zip(tensor.shape, tensor.stride()) if tensor.layout == torch.strided else ()
     return any(hint(size) > 1 and hint(step) == 0 for size, step in axes)

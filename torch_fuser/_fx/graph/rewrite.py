@@ -31,7 +31,10 @@ from torch_fuser._options import Options
 Function = Callable[..., Any]
 CONVERT = torch.ops.prims.convert_element_type.default
 # What a new node takes from the one it helps to replace.
-_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "seq_nr", "custom")
+_INHERITED = (
+    *("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "seq_nr", "custom"),
+    "item",
+)
 # explain() names a new node after the op that it is part of, unless that op still runs.
 _KEPT = (
     *(aten.mm.default, aten.addmm.default),
@@ -162,22 +165,23 @@ class Rewriter:
 
         Among several results, None leaves that one to the old node.
         """
+        operands = set(map(base_of, old.all_input_nodes))
         if isinstance(new, Node):
-            self._replace_one(old, old, new)
+            self._replace_one(old, old, new, operands)
         else:
             for user in list(old.users):
                 assert user.target is operator.getitem and isinstance(user.args[1], int)
                 if new[user.args[1]] is not None:
-                    self._replace_one(old, user, new[user.args[1]])
+                    self._replace_one(old, user, new[user.args[1]], operands)
                     self.graph.erase_node(user)
         if not old.users:
             self.graph.erase_node(old)
 
-    def _replace_one(self, at: Node, old: Node, new: Node) -> None:
+    def _replace_one(self, at: Node, old: Node, new: Node, operands: set[Node]) -> None:
         wanted = value(old)
         if old.users and is_tensor(old):
             order = axis_order(wanted)
-            is_operand = any(base_of(new) is base_of(source) for source in at.all_input_nodes)
+            is_operand = base_of(new) in operands
             if is_operand or (is_dense(wanted) and not has_order(value(new), order)):
                 new = self.call(at, copy_in_order, new, order)
             if value(new).dtype != wanted.dtype:
