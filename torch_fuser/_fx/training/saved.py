@@ -91,10 +91,10 @@ class InputLayouts:
         self._strides: list[tuple[int, tuple[int, ...]]] = []
         self._orders: list[tuple[int, list[int]]] = []  # where sizes are symbolic
         for index, node in enumerate(backward.find_nodes(op="placeholder")):
-            if not is_tensor(node) or value(node).layout != torch.strided or is_written(node):
+            if not is_tensor(node) or value(node).layout != torch.strided:
                 continue
             tensor, is_tangent = value(node), partitioners._is_tangent(node)
-            if not (is_tangent or self._is_relied_on(node)):
+            if not is_tangent and (is_written(node) or not self._is_relied_on(node)):
                 continue
             if not tensor._has_symbolic_sizes_strides:
                 self._strides.append((index, tensor.stride()))
