@@ -63,6 +63,7 @@ class ModelJob(Job):
                 not stats.launches
             )
             result |= {"compiles": stats.compiles, "launches": stats.launches, "faults": faults}
+            result["graph_hits"] = stats.graph_hits
         return result
 
     def run(self) -> Result:
@@ -147,6 +148,7 @@ def _row(name: str, label: str, result: Result) -> dict[str, str]:
         "peak_gib": ".2f",
         "first_step_s": ".1f",
         "compiles": "",
+        "graph_hits": "",
         "launches": "",
     }
     row |= {key: format(result[key], spec) for key, spec in formats.items() if key in result}

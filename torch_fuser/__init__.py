@@ -1,5 +1,6 @@
 """A GPU kernel fuser for PyTorch: `torch.compile(model, backend="fuser")`."""
 
+from torch_fuser import _artifacts as _artifacts
 from torch_fuser import _backend, ops
 from torch_fuser import _fake as _fake
 from torch_fuser import _overlaps as _overlaps

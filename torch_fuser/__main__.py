@@ -21,7 +21,8 @@ def _or_missing(look_up: Callable[[], str]) -> str:
 
 def _describe_cache() -> str:
     folder, entries, size, limit = native.cache_usage()
-    return f"{folder}: {entries} kernels, {size / 2**20:.1f} MiB of at most {limit / 2**20:.0f} MiB"
+    used = f"{size / 2**20:.1f} MiB of at most {limit / 2**20:.0f} MiB"
+    return f"{folder}: {entries} kernels and graphs, {used}"
 
 
 def _info() -> None:

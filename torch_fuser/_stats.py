@@ -19,8 +19,20 @@ class Stats:
     """Regions that run op by op because the compiler failed on them."""
     declined: int = 0
     """Calls of a region that ran op by op because kernels cannot take them."""
+    graph_hits: int = 0
+    """Graphs that the disk cache supplied, so that AOTAutograd and the passes did not run."""
+
+
+_graph_hits = 0
+
+
+def count_graph_hit() -> None:
+    """Dynamo compiles one graph at a time, so this needs no lock."""
+    global _graph_hits
+    _graph_hits += 1
 
 
 def stats() -> Stats:
     """Returns the counts as they are now."""
-    return Stats(*native.stats())
+    counts = *native.stats(), _graph_hits
+    return Stats(*counts)

@@ -177,7 +177,9 @@ py::list run(const GraphRunner& runner, const py::list& inputs) {
 }
 
 void bindGraphRunner(py::module_& module) {
-  py::class_<Slot>(module, "Slot", py::module_local()).def(py::init<int>());
+  py::class_<Slot>(module, "Slot", py::module_local())
+      .def(py::init<int>())
+      .def_readonly("number", &Slot::number);
   py::class_<GraphRunner::Step>(module, "Step", py::module_local())
       .def_static("of_operator", operatorStep, py::arg("name"), py::arg("overload"),
                   py::arg("args"), py::arg("kwargs"), py::arg("results"), py::arg("is_fixed_view"),

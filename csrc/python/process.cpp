@@ -2,6 +2,7 @@
 #include "python/bindings.h"
 #include "runtime/disk_cache.h"
 #include "runtime/emulator/host_compiler.h"
+#include "runtime/fork_guard.h"
 #include "runtime/kernel.h"
 #include "runtime/nvrtc.h"
 #include "support/options.h"
@@ -30,6 +31,25 @@ void bindProcess(py::module_& module) {
     return py::make_tuple(cacheFolder(), usage.entries, usage.bytes, cacheLimitBytes());
   });
   module.def("clear_cache", clearCache);
+  module.def("read_cache", [](const std::string& key) -> std::optional<py::bytes> {
+    const ForkGuard guard;
+    const std::optional<std::string> content = readCache(key);
+    return content ? std::optional(py::bytes(*content)) : std::nullopt;
+  });
+  module.def("write_cache", [](const std::string& key, const std::string& content) {
+    const ForkGuard guard;
+    writeCache(key, content);
+  });
+  module.def("export_used_entries", [] {
+    const ForkGuard guard;
+    py::list entries;
+    for (const std::string& entry : exportUsedEntries()) entries.append(py::bytes(entry));
+    return entries;
+  });
+  module.def("import_entry", [](const std::string& entry) {
+    const ForkGuard guard;
+    return importEntry(entry);
+  });
   module.def("describe_nvrtc", [] {
     const NvrtcInfo nvrtc = nvrtcInfo();
     return str(nvrtc.major, ".", nvrtc.minor, ", ", nvrtc.path);

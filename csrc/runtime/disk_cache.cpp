@@ -54,6 +54,7 @@ bool isPrivate(const struct stat& status) {
 struct Bookkeeping {
   std::mutex mutex;
   std::set<std::string> warnings;
+  std::set<std::string> used;  // the names of entries
   // How much this process may write before it measures the folder again.
   int64_t bytesUntilTrim = 0;
   std::string trimmedFolder;
@@ -91,6 +92,36 @@ int openPrivateFolder(const std::string& folder) {
                "Make it yours alone (chmod go-w), or set TORCH_FUSER_CACHE_DIR."));
   errno = 0;
   return -1;
+}
+
+// Empty if there is no such file that we may trust. Reading it counts as its last use.
+std::string readEntry(const std::string& name) {
+  const File folder(openPrivateFolder(cacheFolder()));
+  if (!folder) return "";
+  // Without O_NONBLOCK, a pipe under this name would hang the process.
+  const File file(
+      openat(folder.descriptor(), name.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  struct stat status{};
+  if (!file || fstat(file.descriptor(), &status) != 0 || !S_ISREG(status.st_mode) ||
+      !isPrivate(status) || status.st_size > kLargestEntry) {
+    return "";
+  }
+  futimens(file.descriptor(), nullptr);
+  return file.readAll().value_or("");
+}
+
+void noteUse(std::string_view key) {
+  const std::lock_guard lock(bookkeeping().mutex);
+  bookkeeping().used.insert(entryName(key));
+}
+
+// The key that an entry claims to have, which decodeCacheEntry then checks.
+std::string_view keyOf(std::string_view bytes) {
+  if (bytes.size() < kMagic.size() + kHexDigits) return {};
+  const std::string_view digits = bytes.substr(kMagic.size(), kHexDigits);
+  size_t length = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), length, 16);
+  return bytes.substr(kMagic.size() + kHexDigits, length);
 }
 
 struct Entry {
@@ -172,20 +203,10 @@ void clearCache() {
 }
 
 std::optional<std::string> readCache(std::string_view key) {
-  const File folder(openPrivateFolder(cacheFolder()));
-  if (!folder) return std::nullopt;
-  // Without O_NONBLOCK, a pipe under this name would hang the process.
-  const File file(openat(folder.descriptor(), entryName(key).c_str(),
-                         O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
-  struct stat status{};
-  if (!file || fstat(file.descriptor(), &status) != 0 || !S_ISREG(status.st_mode) ||
-      !isPrivate(status) || status.st_size > kLargestEntry) {
-    return std::nullopt;
-  }
-  const std::string bytes = file.readAll().value_or("");
+  const std::string bytes = readEntry(entryName(key));
   const std::optional<std::string_view> binary = decodeCacheEntry(key, bytes);
   if (!binary) return std::nullopt;
-  futimens(file.descriptor(), nullptr);  // its last use
+  noteUse(key);
   return std::string(*binary);
 }
 
@@ -211,7 +232,28 @@ void writeCache(std::string_view key, std::string_view binary) {
     unlinkat(at, part.c_str(), 0);
     return;
   }
+  noteUse(key);
   trimAfterWriting(path, static_cast<int64_t>(bytes.size()));
+}
+
+std::vector<std::string> exportUsedEntries() {
+  std::set<std::string> names;
+  {
+    const std::lock_guard lock(bookkeeping().mutex);
+    names = bookkeeping().used;
+  }
+  std::vector<std::string> entries;
+  for (const std::string& name : names) {
+    std::string bytes = readEntry(name);
+    if (decodeCacheEntry(keyOf(bytes), bytes)) entries.push_back(std::move(bytes));
+  }
+  return entries;
+}
+
+bool importEntry(std::string_view bytes) {
+  const std::optional<std::string_view> binary = decodeCacheEntry(keyOf(bytes), bytes);
+  if (binary) writeCache(keyOf(bytes), *binary);
+  return binary.has_value();
 }
 
 std::string encodeCacheEntry(std::string_view key, std::string_view binary) {

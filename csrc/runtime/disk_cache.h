@@ -1,11 +1,13 @@
-// Compiled kernels on disk, shared by all of a user's processes. Nothing here fails: an entry that
-// cannot be read is a miss, and one that cannot be written is compiled again by the next process.
+// Compiled kernels and graphs on disk, shared by all of a user's processes. Nothing here fails: an
+// entry that cannot be read is a miss, and one that cannot be written is compiled again by the next
+// process.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace fuser {
 
@@ -24,6 +26,11 @@ void clearCache();
 
 std::optional<std::string> readCache(std::string_view key);
 void writeCache(std::string_view key, std::string_view binary);
+
+// The files of the entries that this process has read or written, to take to another machine.
+std::vector<std::string> exportUsedEntries();
+// Adds one of those to the cache. Returns false, and adds nothing, if it is damaged.
+bool importEntry(std::string_view bytes);
 
 // The bytes of an entry's file. It holds its whole key, so two keys with one hash do no harm.
 std::string encodeCacheEntry(std::string_view key, std::string_view binary);

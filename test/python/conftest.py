@@ -6,6 +6,10 @@ import sys
 import tempfile
 
 import pytest
+
+# A cached graph would skip the passes that a test watches. test_graph_cache.py turns this on.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
 import torch
 
 os.environ["TORCH_FUSER_STRICT"] = "1"

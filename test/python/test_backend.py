@@ -89,7 +89,7 @@ def test_check_passes_right_kernels_and_names_a_wrong_one(device):
         run_and_check(lambda _, tensors, scalars: tensors, program, [inputs[0].detach()], [])
 
 
-@pytest.mark.parametrize("failing", ["rewrite", "partition", "make_runner"])
+@pytest.mark.parametrize("failing", ["rewrite", "partition", "fuse_graph"])
 def test_a_failing_pass_falls_back_unless_strict(failing, device, monkeypatch):
     def fail(*_, **__):
         raise KeyError("broken on purpose")
@@ -106,11 +106,22 @@ def test_a_failing_pass_falls_back_unless_strict(failing, device, monkeypatch):
     assert torch_fuser.stats().fallbacks == before + 1
 
 
+def test_one_of_several_gradients_may_have_other_strides(device):
+    def function(x, weight):
+        return (x.view(12, 5) @ weight).view(3, 4, 5), x.sum()
+
+    x, weight = random(3, 4, 5, device=device), random(5, 5, device=device, grad=False)
+    gradients = torch.randn(4, 3, 5, device=device).transpose(0, 1), torch.ones((), device=device)
+    with assert_fused(unfused=["matmul"]):
+        actual = torch.autograd.grad(compiled(function)(x, weight), x, gradients)
+    torch.testing.assert_close(actual, torch.autograd.grad(function(x, weight), x, gradients))
+
+
 def test_a_failure_in_backward_alone_falls_back(device, monkeypatch):
     x = random(40, device=device)
     loss = compiled(lambda x: x.sin().sum())(x)
     monkeypatch.setenv("TORCH_FUSER_STRICT", "0")
-    monkeypatch.setattr("torch_fuser._fx.autograd.make_runner", None)
+    monkeypatch.setattr("torch_fuser._fx.autograd.Recipe", None)
     with pytest.warns(UserWarning, match="PyTorch runs its ops"):
         loss.backward()
     torch.testing.assert_close(x.grad, x.cos())

@@ -41,9 +41,28 @@ def test_only_the_last_two_layers_see_pytorch_or_python():
 PACKAGE = ROOT / "torch_fuser"
 # Each imports only those before it. A name stands for a module or a whole folder.
 PYTHON_LAYERS = [
-    *("_library", "_options", "_stats", "_script", "_fake", "_overlaps", "_containers"),
+    *(
+        "_library",
+        "_options",
+        "_stats",
+        "_artifacts",
+        "_script",
+        "_fake",
+        "_overlaps",
+        "_containers",
+    ),
     *("_fused_module", "_fusion", "_fx.graph", "_fx.patches", "_fx.decompose", "_fx.optimize"),
-    *("_fx.execute", "_fx.training", "_fx", "_op", "ops", "_fuse", "_inspect", "_backend"),
+    *(
+        "_fx.execute",
+        "_fx.training",
+        "_fx.cache",
+        "_fx",
+        "_op",
+        "ops",
+        "_fuse",
+        "_inspect",
+        "_backend",
+    ),
 ]
 
 

@@ -13,12 +13,13 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_fuser._fx.cache.entry import CacheEntry
+from torch_fuser._fx.cache.stored import Findings
 from torch_fuser._fx.execute.check_passes import History, copies_of
-from torch_fuser._fx.execute.inductor_ops import compile_inductor_ops
-from torch_fuser._fx.execute.plans import plan_calls
+from torch_fuser._fx.execute.recipe import Recipe, recipe_of
 from torch_fuser._fx.execute.regions import FusedGraph
-from torch_fuser._fx.execute.runner import BoxedFunction, boxed, make_runner
-from torch_fuser._fx.execute.versions import share_version_counters
+from torch_fuser._fx.execute.runner import BoxedFunction, boxed
+from torch_fuser._fx.execute.versions import find_shared_counters
 from torch_fuser._fx.graph.contract import ContractError
 from torch_fuser._fx.graph.nodes import is_expanded, tensors_of
 from torch_fuser._fx.patches.dispatch import our_formulas
@@ -30,6 +31,7 @@ from torch_fuser._fx.training.backward import (
     configuring_backward,
     has_optional_writes,
     warn_about_writes,
+    without_gradients,
 )
 from torch_fuser._fx.training.check_partition import check_partition
 from torch_fuser._fx.training.inner_results import find_inner_results
@@ -43,9 +45,7 @@ Finisher = Callable[[FusedGraph, GraphModule, str], BoxedFunction]
 
 
 def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> BoxedFunction:
-    plan_calls(fused.graph)  # a failure shows when the region is first called
-    compile_inductor_ops(fused.graph, owner)
-    return boxed(make_runner(fused.graph, owner, options).run)
+    return Recipe.of_graph(fused.graph, owner, options).build()
 
 
 class _PassError(Exception):
@@ -99,17 +99,21 @@ def _settings(options: Options, guesses_strides: bool) -> Any:
 
 
 class Compilation:
-    """One module's way through AOTAutograd. `written` then says which inputs it writes to."""
+    """One module's way through AOTAutograd. `findings` then says what it does."""
 
     def __init__(self, inputs: Sequence[Any], options: Options, finish: Finisher) -> None:
         self._inputs, self._options, self._finish = inputs, options, finish
         self._has_subclasses = any(map(is_traceable_wrapper_subclass, inputs))
-        self._backward = Backward(self._compile_backward)
+        self._backward = Backward(self._compile_backward, self._store_variants)
         self._checks: list[Callable[[Any], None]] = []
         self._returned: int | None = None  # how many of forward's results are not merely saved
-        self._unmaterialized = self._stashes = False
-        self._inner_results: list[int] = []
-        self.written = [False] * len(inputs)
+        self.findings = Findings(written=[False] * len(inputs))
+        self._cache = CacheEntry(self._backward, self.findings)
+
+    def run_cached(self, module: GraphModule) -> Callable[..., Any] | None:
+        """As `run`, through the cache on disk. `finish` must do no more than `compile_graph`."""
+        self._cache.open(module, self._options)
+        return self.run(module)
 
     def run(self, module: torch.nn.Module) -> Callable[..., Any] | None:
         """None if a pass failed."""
@@ -122,18 +126,24 @@ class Compilation:
             return None
         finally:
             self._inputs = ()
-        if self._unmaterialized or self._has_subclasses or self._inner_results or self._stashes:
-            return configuring_backward(compiled, self._unmaterialized, self._inner_results)
+        found = self.findings
+        if found.unmaterialized or self._has_subclasses or found.inner_results or found.stashes:
+            return configuring_backward(compiled, found.unmaterialized, found.inner_results)
         return compiled
 
     def _trace(self, module: Any, guesses_strides: bool) -> Callable[..., Any]:
-        with _settings(self._options, guesses_strides), inlining_ops(), our_formulas():
+        with (
+            _settings(self._options, guesses_strides),
+            inlining_ops(),
+            our_formulas(),
+            self._cache.tracing(),
+        ):
             return aot_module_simplified(
                 module,
                 self._inputs,
                 inference_compiler=self._compile_forward,
                 fw_compiler=self._compile_forward,
-                bw_compiler=self._backward.compile,
+                bw_compiler=self._take_backward,
                 partition_fn=self._partition,
                 keep_inference_input_mutations=True,
             )
@@ -145,15 +155,20 @@ class Compilation:
         options, self._returned = self._options, settings["num_fwd_outputs"]
         with _our_work(options):
             mark_volatile_inputs(joint.graph, settings.get("static_lifetime_input_indices") or [])
-            self._inner_results = find_inner_results(joint.graph, settings["num_fwd_outputs"])
+            self.findings.inner_results = find_inner_results(
+                joint.graph, settings["num_fwd_outputs"]
+            )
             history = rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
             self._checks += check_partition(joint, forward, backward, self._returned, history)
-        self._stashes = any(n.meta.get("saved_tensor_with_no_vc_check") for n in joint.graph.nodes)
-        writes = has_optional_writes(backward.graph)
+        self.findings.stashes = any(
+            n.meta.get("saved_tensor_with_no_vc_check") for n in joint.graph.nodes
+        )
+        if writes := has_optional_writes(backward.graph):
+            self._cache.give_up("its backward may have to warn of its writes")
         if not (options.cuda_graphs or options.offline or self._has_subclasses):
-            self._unmaterialized = accept_unmaterialized(backward.graph)
-        if writes and not (self._unmaterialized or options.offline):
+            self.findings.unmaterialized = accept_unmaterialized(backward.graph)
+        if writes and not (self.findings.unmaterialized or options.offline):
             warn_about_writes()  # since backward will not see which gradients are missing
         return forward, backward
 
@@ -167,8 +182,8 @@ class Compilation:
                 layout.stride = mock.ANY  # InputLayouts copies instead, and can for a batch too
         written = [info.mutates_data or info.mutates_metadata for info in metadata.input_info]
         # AOTAutograd may have merged or unpacked inputs.
-        is_same = len(written) == len(self.written) and not self._has_subclasses
-        self.written = written if is_same else [any(written)] * len(self.written)
+        is_same = len(written) == len(self.findings.written) and not self._has_subclasses
+        self.findings.written = written if is_same else [any(written)] * len(self.findings.written)
 
     def _compile_forward(self, gm: GraphModule, example_inputs: Any) -> BoxedFunction:
         options, is_inference = self._options, self._returned is None
@@ -177,9 +192,21 @@ class Compilation:
             history = rewrite(gm, options) if is_inference else History(gm, options)
             fused = fuse_graph(gm, options, history)
             run = self._finish(fused, gm, "inference" if is_inference else "forward")
-            run = share_version_counters(run, gm.graph, self._returned)
+            recipe, counters = recipe_of(run), find_shared_counters(gm.graph, self._returned)
+        run = counters.around(run)
         run = run if is_inference else self._backward.watching_for_hooks(run)
-        return _checking(run, [*self._checks, history.check]) if history.is_kept else run
+        run = _checking(run, [*self._checks, history.check]) if history.is_kept else run
+        return self._cache.keep_forward(run, recipe, counters)
+
+    def _take_backward(self, gm: GraphModule, example_inputs: Any) -> BoxedFunction:
+        return self._cache.keep_backward(self._backward.compile(gm), gm)
+
+    def _store_variants(self, backward: GraphModule) -> None:
+        def full_recipe() -> Recipe:
+            full = without_gradients(backward, ())
+            return Recipe.of_graph(fuse_graph(full, self._options).graph, full, self._options)
+
+        self._cache.write(full_recipe)
 
     def _compile_backward(self, traced: GraphModule) -> BoxedFunction:
         try:

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch.fx import GraphModule
 
+from torch_fuser._artifacts import carry_entries
 from torch_fuser._fx.autograd import Compilation, compile_graph
 from torch_fuser._fx.execute.check_passes import History
 from torch_fuser._fx.execute.regions import FusedGraph
@@ -44,6 +45,7 @@ def _checking_masks(compiled: Callable[..., Any], history: History) -> Callable[
 def compile_dynamo_graph(
     module: GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
+    carry_entries()
     if reason := _refusal(module, options):
         return _left_to_eager(module, reason)
     cuda_graphs = None
@@ -65,7 +67,7 @@ def compile_dynamo_graph(
     has_changed = simplify_masks(module)
     compilation = Compilation(inputs, options, finish)
     try:
-        compiled = compilation.run(module)
+        compiled = compilation.run_cached(module)
     except (AssertionError, RuntimeError) as error:
         if "does not yet handle" not in str(error):
             raise
@@ -75,4 +77,4 @@ def compile_dynamo_graph(
     if has_changed and history.is_kept:
         history.record("simplify_masks", module.graph, redraws=has_attention_dropout(module))
         compiled = _checking_masks(compiled, history)
-    return guard_calls(compiled, module, inputs, compilation.written)
+    return guard_calls(compiled, module, inputs, compilation.findings.written)

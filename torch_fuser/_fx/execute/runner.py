@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from torch_fuser._fx.execute.check import run_and_check
 from torch_fuser._fx.execute.regions import (
@@ -125,43 +126,67 @@ class _Steps:
         results = [self._result(node, group) for group in groups] if node.users else []
         target: Any = node.target
         if getattr(target, "_boxed_call", False):
-            return native.Step.of_python(target, self.encode(node.args), results)
+            return target, self.encode(node.args), results
         if self.check and target in (RUN, RUN_IN_PLACE, RUN_EACH):
             target = functools.partial(run_and_check, target)
         elif name := _operator_name(node):
             keywords = {key: self.encode(item) for key, item in node.kwargs.items()}
             operands = self.encode(node.args), keywords
+            step = *name, *operands, results, _is_fixed_view(node), _donated(node)
             try:
-                return native.Step.of_operator(
-                    *name, *operands, results, _is_fixed_view(node), _donated(node)
-                )
+                native.Step.of_operator(*step)
+                return step
             except (RuntimeError, TypeError, ValueError):
                 pass  # an operand that only Python's own binding of the op can convert
         sources = [source for source in node.all_input_nodes if source.op != "get_attr"]
-        constants = {n: self.operands[n] for n in node.all_input_nodes if n.op == "get_attr"}
-        function = _python_call(target, node, sources, constants)
-        return native.Step.of_python(function, self.encode(sources), results)
+        stand_ins = {n: self.operands[n] for n in node.all_input_nodes if n.op == "get_attr"}
+        stand_ins |= {source: native.Slot(index) for index, source in enumerate(sources)}
+        template = map_arg((node.args, node.kwargs), stand_ins.__getitem__)
+        function = _PythonCall(target, template, has_several_results(node))
+        return function, self.encode(sources), results
 
 
-def _python_call(
-    target: Any, node: Node, sources: list[Node], constants: dict[Node, Any]
-) -> Callable[..., Any]:
-    template, is_several = (node.args, node.kwargs), has_several_results(node)
+@dataclass
+class _PythonCall:
+    target: Any
+    template: Any  # the arguments and keywords, with a Slot for each of the values
+    has_several_results: bool
 
-    @torch.compiler.disable  # an op may run inside a function that Dynamo is watching
-    def call(values: list[Any]) -> Any:
-        args, kwargs = map_arg(template, (constants | dict(zip(sources, values))).__getitem__)
-        result = target(*args, **kwargs)
-        return result if is_several else (result,)
+    @torch._disable_dynamo  # an op may run inside a function that Dynamo is watching
+    def __call__(self, values: list[Any]) -> Any:
+        def fill(item: Any) -> Any:
+            return values[item.number] if type(item) is native.Slot else item
 
-    return call
+        args, kwargs = map_aggregate(self.template, fill)
+        result = self.target(*args, **kwargs)
+        return result if self.has_several_results else (result,)
+
+
+@dataclass
+class Steps:
+    input_count: int
+    steps: list[tuple[Any, ...]]  # the arguments of Step.of_python or Step.of_operator
+    outputs: list[Any]
+
+    def make_runner(self, donates: bool = True) -> Any:
+        """The result's `run` takes a list of inputs, and empties it."""
+        steps = [
+            native.Step.of_python(*step)
+            if callable(step[0])
+            else native.Step.of_operator(*step[:-1], step[-1] if donates else None)
+            for step in self.steps
+        ]
+        return native.GraphRunner(self.input_count, steps, self.outputs)
+
+
+def list_steps(graph: Graph, owner: GraphModule, options: Options) -> Steps:
+    """`owner` holds the constants."""
+    built = _Steps(graph, owner, options)
+    return Steps(built.input_count, built.steps, built.encode(graph.output_node().args[0]))
 
 
 def make_runner(graph: Graph, owner: GraphModule, options: Options) -> Any:
-    """The result's `run` takes a list of inputs, and empties it. `owner` holds the constants."""
-    built = _Steps(graph, owner, options)
-    outputs = built.encode(graph.output_node().args[0])
-    return native.GraphRunner(built.input_count, built.steps, outputs)
+    return list_steps(graph, owner, options).make_runner()
 
 
 def boxed(function: BoxedFunction) -> BoxedFunction:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, Proxy
 
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed
 from torch_fuser._fx.graph.buffers import is_written
@@ -48,6 +48,10 @@ def _after_inputs(graph: Graph) -> Any:
 
 
 def _or_zeros(tangent: torch.Tensor | None, shape: Any, strides: Any, **settings: Any) -> Any:
+    if isinstance(tangent, Proxy):  # a cached graph is loaded by tracing its code
+        return tangent.tracer.create_proxy(
+            "call_function", _or_zeros, (tangent, shape, strides), settings
+        )
     return torch.empty_strided(shape, strides, **settings).zero_() if tangent is None else tangent
 
 
@@ -85,56 +89,78 @@ def _zeros_like(graph: Graph, tangent: Node) -> Node:
     return zeros
 
 
+def optional_gradients(backward: Graph) -> dict[int, Node]:
+    """The inputs that may be None, by position."""
+    return _tangents(backward) if backward.find_nodes(op="call_function", target=_or_zeros) else {}
+
+
+def without_gradients(module: GraphModule, missing: tuple[int, ...]) -> GraphModule:
+    """A copy of backward for calls in which those inputs are None, and no others."""
+    graph = copy.deepcopy(module.graph)
+    absent = {_tangents(graph)[index] for index in missing}
+    for given in graph.find_nodes(op="call_function", target=_or_zeros):
+        (tangent,) = given.all_input_nodes
+        source = _zeros_like(graph, tangent) if tangent in absent else tangent
+        given.replace_all_uses_with(source)
+        graph.erase_node(given)
+    return GraphModule(module, graph)
+
+
 class Backward:
     """The backward of one forward graph."""
 
-    def __init__(self, compile_module: Callable[[GraphModule], BoxedFunction]) -> None:
-        self._compile = compile_module
-        self._variants: dict[tuple[Any, ...], BoxedFunction] = {}
-        self._has_met_hooks = False
+    def __init__(
+        self,
+        compile_module: Callable[[GraphModule], BoxedFunction],
+        on_new_variant: Callable[[GraphModule], None],
+    ) -> None:
+        self._compile, self._on_new_variant = compile_module, on_new_variant
+        self.variants: dict[tuple[tuple[int, ...], bool], BoxedFunction] = {}
+        self.has_met_hooks = False
+        self.waits = False  # for its first call, even if it has only one variant
 
     def watching_for_hooks(self, forward: BoxedFunction) -> BoxedFunction:
         def run(inputs: list[Any]) -> Any:
             if torch._C._autograd._top_saved_tensors_default_hooks(False):
-                self._has_met_hooks = True
+                self.has_met_hooks = True
             return forward(inputs)
 
         return boxed(run)
 
     def _variant(self, module: GraphModule, missing: tuple[int, ...]) -> BoxedFunction:
-        key = missing, self._has_met_hooks
-        if key not in self._variants:
-            graph = copy.deepcopy(module.graph)
-            absent = {_tangents(graph)[index] for index in missing}
-            for given in graph.find_nodes(op="call_function", target=_or_zeros):
-                (tangent,) = given.all_input_nodes
-                source = _zeros_like(graph, tangent) if tangent in absent else tangent
-                given.replace_all_uses_with(source)
-                graph.erase_node(given)
-            if missing and has_optional_writes(graph):
+        key = missing, self.has_met_hooks
+        if key not in self.variants:
+            variant = without_gradients(module, missing)
+            if missing and has_optional_writes(variant.graph):
                 warn_about_writes()
-            for node in graph.find_nodes(op="placeholder") if self._has_met_hooks else ():
+            for node in variant.graph.find_nodes(op="placeholder") if self.has_met_hooks else ():
                 node.meta["private"] = False
             # It is compiled on its first run, which may be inside a function that Dynamo traces.
-            self._variants[key] = torch.compiler.disable(self._compile)(GraphModule(module, graph))
-        return self._variants[key]
+            self.variants[key] = torch.compiler.disable(self._compile)(variant)
+            self._on_new_variant(module)
+        return self.variants[key]
 
-    def compile(self, gm: GraphModule, example_inputs: Any) -> BoxedFunction:
-        given = gm.graph.find_nodes(op="call_function", target=_or_zeros)
-        positions, layouts = (
-            list(_tangents(gm.graph)) if given else [],
-            InputLayouts(gm.graph),
-        )
-        if not given:
-            self._variant(gm, ())
-
+    @staticmethod
+    def choosing_variant(
+        layouts: InputLayouts,
+        optional: list[int],
+        run_variant: Callable[[tuple[int, ...], list[Any]], Any],
+    ) -> BoxedFunction:
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
             warn_if_hooked(torch._C._current_autograd_node())
             layouts.restore(inputs)
-            return self._variant(gm, tuple(i for i in positions if inputs[i] is None))(inputs)
+            return run_variant(tuple(i for i in optional if inputs[i] is None), inputs)
 
         return boxed(run)
+
+    def compile(self, gm: GraphModule) -> BoxedFunction:
+        optional, layouts = list(optional_gradients(gm.graph)), InputLayouts(gm.graph)
+        if not (optional or self.waits):
+            self._variant(gm, ())
+        return self.choosing_variant(
+            layouts, optional, lambda missing, inputs: self._variant(gm, missing)(inputs)
+        )
 
 
 def _check_under_compiled_autograd(function: Any) -> None:
