@@ -59,6 +59,7 @@ def _describe_target(node: Node) -> str:
     if isinstance(target, HigherOrderOperator):
         require(target.name() in _WITH_BODIES, f"it calls {target.name()}")
         return str(target.name())
+    require(hasattr(target, "__module__"), f"it calls {target}")
     name = _get_qualified_name(target)
     package = name.partition(".")[0]
     require(package in _PACKAGES or target is getattr, f"it calls {name}")
