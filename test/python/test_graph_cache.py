@@ -422,6 +422,7 @@ def start_process(device, folder, action="run", bundle=""):
     return stats["graph_hits"], stats["compiles"] > 0, gradient
 
 
+@pytest.mark.slow
 def test_artifacts_carry_graphs_and_kernels_to_another_machine(device, tmp_path):
     *cold, gradient = start_process(device, tmp_path / "here", "save", tmp_path / "bundle")
     assert cold == [0, True]

@@ -51,7 +51,9 @@ def test_info(capsys):
 @pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     script, cache = EXAMPLES / "compile_model.py", str(tmp_path / "cache")
-    first, second = (run_python(script, TORCH_FUSER_CACHE_DIR=cache) for _ in range(2))
+    variables = {"TORCH_FUSER_CACHE_DIR": cache, "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
+    first, second = (run_python(script, **variables) for _ in range(2))
+    assert ("graph_hits=0" in second) != torch.__version__.startswith("2.11.")
     assert "compiles=0," not in first
     assert "compiles=0," in second
 
