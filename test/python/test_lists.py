@@ -68,6 +68,12 @@ def test_kernels_do_not_grow_with_the_list(device):
 
 
 @pytest.mark.slow
+def test_partial_results_of_a_list_that_takes_several_launches(device):
+    shapes = [(9000 if size % 50 == 0 else size,) for size in range(180)]
+    assert_updates_like_eager(clip_gradients, *tensors(device, shapes), launches=6)
+
+
+@pytest.mark.slow
 def test_fifty_tensors_and_five_hundred_have_the_same_kernels():
     def step(*state):
         count = len(state) // 4
@@ -84,12 +90,10 @@ def test_fifty_tensors_and_five_hundred_have_the_same_kernels():
     assert [is_list for is_list, _ in few & many].count(True) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "launches", "megabytes"),
-    [
-        ("clip_gradients", 4, 1484),
-        pytest.param("adamw_over_a_model", 2, 3462, marks=pytest.mark.slow),
-    ],
+    [("clip_gradients", 4, 1484), ("adamw_over_a_model", 2, 3462)],
 )
 def test_gpt2_on_an_h100(name, launches, megabytes):
     (workload,) = (each for each in WIDER_WORKLOADS if each.name == name)
@@ -330,7 +334,11 @@ def loss_of(weights):
 
 
 @pytest.mark.parametrize(
-    "name", [*list(OPTIMIZERS)[:-1], pytest.param("Adafactor", marks=pytest.mark.slow)]
+    "name",
+    [
+        n if n in ("AdamW", "Adagrad") else pytest.param(n, marks=pytest.mark.slow)
+        for n in OPTIMIZERS
+    ],
 )
 def test_optimizers_follow_eager_for_a_hundred_steps(name, device):
     def train(wrap):
