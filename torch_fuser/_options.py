@@ -13,7 +13,7 @@ MODES = {
     "max-autotune": True,
     "max-autotune-no-cudagraphs": False,
 }
-_SWITCHES = ("check", "cuda_graphs", "eager_rounding")
+_SWITCHES = ("check", "chunk_losses", "cuda_graphs", "eager_rounding")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Options:
     eager_rounding: bool = False
     cuda_graphs: bool = False
     check: bool = False
+    chunk_losses: bool | None = None  # None leaves it to their sizes
     exclude: frozenset[str] = frozenset()
     # For explain(): plan for a GPU wherever the tensors are.
     offline: bool = False

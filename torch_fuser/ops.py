@@ -1,12 +1,24 @@
 """Ready fused ops. Each is also `torch.ops.fuser.<name>`."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_fuser._op.op import op
+from torch_fuser._op.op import define, op
+from torch_fuser._options import Options
 
-__all__ = ["add_rms_norm", "cross_entropy", "layer_norm", "rms_norm", "rope", "softmax", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "cross_entropy",
+    "layer_norm",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+]
 
 
 def _at_least_float32(x: Tensor) -> Tensor:
@@ -81,3 +93,37 @@ def cross_entropy(
         reduction=reduction,
         label_smoothing=label_smoothing,
     )
+
+
+@functools.partial(define, options=Options(chunk_losses=True), autocast=("x", "weight", "bias"))
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    soft_cap: float | None = None,
+) -> Tensor:
+    """The cross-entropy of `F.linear(x, weight, bias)`, whose logits exist a chunk at a time.
+
+    `target` holds a class for each row of `x`. With `soft_cap`, the logits are first replaced by
+    `soft_cap * tanh(logits / soft_cap)`.
+    """
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or x.shape[:-1] != target.shape:
+        raise ValueError(
+            "linear_cross_entropy takes x [..., width], weight [classes, width] and target [...], "
+            f"not {list(x.shape)}, {list(weight.shape)} and {list(target.shape)}"
+        )
+    if soft_cap is not None and not soft_cap > 0:
+        raise ValueError(f"linear_cross_entropy: soft_cap must be positive, not {soft_cap}")
+    logits = _at_least_float32(F.linear(x.reshape(target.numel(), x.shape[-1]), weight, bias))
+    losses = F.cross_entropy(
+        logits if soft_cap is None else soft_cap * torch.tanh(logits / soft_cap),
+        target.reshape(-1),
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return losses.view(target.shape) if reduction == "none" else losses

@@ -21,7 +21,7 @@ class _UnfusedOps(logging.Handler):
     """The ops that the FX front end has left to PyTorch, by the names that tests give them."""
 
     FAMILIES = (
-        (r"(add|b|badd)?b?mm|mv|dot", "matmul"),
+        (r"(add|b|badd)?b?mm_?|mv|dot|add_product", "matmul"),
         (r"convolution.*", "convolution"),
         (r"scaled_dot_product.*", "attention"),
     )

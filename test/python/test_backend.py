@@ -26,7 +26,7 @@ from torch_fuser._fx.training.min_cut import cheapest_cut
     ("settings", "message"),
     [
         ({"mode": "fastest"}, "Valid modes: default, reduce-overhead"),
-        ({"options": {"fast": True}}, "Valid options: check, cuda_graphs, eager_rounding, exclude"),
+        ({"options": {"fast": True}}, "Valid options: check, chunk_losses, cuda_graphs, eager"),
         ({"options": {"check": "yes"}}, "takes True or False"),
         ({"options": {"exclude": "tanh"}}, "takes a list of op names"),
         ({"options": {"exclude": ["tahn"]}}, "'tahn', which is no ATen op"),

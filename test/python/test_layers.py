@@ -56,6 +56,7 @@ PYTHON_LAYERS = [
         "_fx.execute",
         "_fx.training",
         "_fx.cache",
+        "_fx.chunks",
         "_fx",
         "_op",
         "ops",

@@ -141,7 +141,7 @@ def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) 
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"example_inputs must be a list or tuple, not {type(inputs).__name__}")
     settings = parse_options(None, options)
-    if settings.check or settings.cuda_graphs:
+    if settings.check or settings.cuda_graphs or settings.chunk_losses:
         raise ValueError("torch_fuser.fuse has only the options eager_rounding and exclude")
     settings = dataclasses.replace(settings, expect_new_sizes=False, keeps_autograd=True)
     names, keywords = _parameters(module)

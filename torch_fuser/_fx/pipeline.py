@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
+from torch_fuser._fx.chunks.accumulate import accumulate_in_place
+from torch_fuser._fx.chunks.losses import chunk_losses
 from torch_fuser._fx.decompose.associative_scan import rewrite_associative_scans
 from torch_fuser._fx.decompose.average_pooling import rewrite_average_pooling
 from torch_fuser._fx.decompose.bags import rewrite_bags
@@ -89,9 +91,12 @@ REWRITES = [
     Pass(shorten_views),
     Pass(merge_duplicates),
     Pass(remove_dead_code),
+    Pass(chunk_losses),  # last, since what it computes twice must not be merged
+    Pass(remove_dead_code),
 ]
 # After these the graph is no longer functional.
 WRITES = [Pass(write_in_place), Pass(batch_lists), Pass(restore_writes), Pass(leave_flex_gradients)]
+WRITES += [Pass(accumulate_in_place)]
 
 
 def _run(passes: Sequence[Pass], module: GraphModule, options: Options, history: History) -> None:

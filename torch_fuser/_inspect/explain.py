@@ -24,7 +24,7 @@ from torch_fuser._library import native
 from torch_fuser._options import Options, parse_options
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
-_LIBRARY_CALL = re.compile(r"aten\.(\w*mm|convolution\w*|_scaled_dot_product\w*)")
+_LIBRARY_CALL = re.compile(r"aten\.(\w*mm_?|convolution\w*|_scaled_dot_product\w*)")
 _TORCH_DIR = str(Path(torch.__file__).parent) + "/"
 
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from torch_fuser._fx.patches.inlining import is_inlining
 from torch_fuser._library import native
+from torch_fuser._options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -44,8 +45,8 @@ def _dtype_of(number: int) -> torch.dtype:
 
 
 class _Op:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.name, self._function = function.__name__, function
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.name, self._function, self._options = function.__name__, function, options
         signature = torch.library.infer_schema(function, mutates_args=())
         schema = torch._C.parse_schema(self.name + signature)
         self._parameters = schema.arguments
@@ -75,6 +76,23 @@ class _Op:
         self._kernels.clear()
         self._library._destroy()
 
+    def autocast(self, names: Sequence[str]) -> None:
+        """Has autocast treat those arguments as it does a matmul's."""
+        positions = [i for i, each in enumerate(self._parameters) if each.name in names]
+
+        def call(device: str, *args: Any) -> Any:
+            given = list(args)
+            for i in positions:
+                x = args[i] if i < len(args) else None
+                if x is not None and x.is_floating_point() and x.dtype != torch.float64:
+                    given[i] = x.to(torch.get_autocast_dtype(device))
+            with torch._C._DisableAutocast():
+                return getattr(torch.ops.fuser, self.name).default(*given)
+
+        for device in ("cpu", "cuda") if positions else ():
+            key = f"Autocast{device.upper()}"
+            self._library.impl(self.name, functools.partial(call, device), key)
+
     def _define(self, name: str, signature: str, run: Any, fake: Any, autograd: Any = None) -> None:
         self._library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
         torch.library.register_fake(f"fuser::{name}", fake, lib=self._library)
@@ -88,7 +106,7 @@ class _Op:
 
             compiler = specialize.compile_training if training else specialize.compile_inference
             self._specializations[function, training] = specialize.Specializations(
-                function, compiler
+                function, compiler, self._options
             )
         return self._specializations[function, training].find(*args)
 
@@ -203,7 +221,12 @@ def op(function: F) -> F:
     """
     if not callable(function) or not hasattr(function, "__name__"):
         raise TypeError(f"@torch_fuser.op takes a function, not {type(function).__name__}")
-    new = _Op(function)
+    return define(function, Options())
+
+
+def define(function: F, options: Options, autocast: Sequence[str] = ()) -> F:
+    """`op`, with the choices that only the ready ops have."""
+    new = _Op(function, options)
     if new.name in _defined:
         if _defined[new.name]._function.__module__ == "torch_fuser.ops":
             warnings.warn(f"this replaces the ready op torch.ops.fuser.{new.name}", stacklevel=2)
@@ -211,6 +234,7 @@ def op(function: F) -> F:
     elif hasattr(torch.ops.fuser, new.name):
         raise ValueError(f"@torch_fuser.op: the name torch.ops.fuser.{new.name} is taken")
     new.register()
+    new.autocast(autocast)
     _defined[new.name] = new
     registered = getattr(torch.ops.fuser, new.name)
     registered.__doc__ = function.__doc__

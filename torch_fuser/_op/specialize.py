@@ -27,13 +27,14 @@ from torch_fuser._library import native
 from torch_fuser._options import Options
 
 Function = Callable[..., Sequence[Any]]
-Compiler = Callable[[Function, list[Any], FakeTensorMode], Any]
+Compiler = Callable[[Function, list[Any], FakeTensorMode, Options], Any]
 _MAX_KINDS = 256
-_OPTIONS = Options()
 _TRACING = threading.Lock()  # FX patches classes while it traces
 
 
-def compile_inference(function: Function, fakes: list[Any], mode: FakeTensorMode) -> Any:
+def compile_inference(
+    function: Function, fakes: list[Any], mode: FakeTensorMode, options: Options
+) -> Any:
     """A GraphRunner that takes all the op's arguments."""
     tensors = [fake if isinstance(fake, torch.Tensor) else None for fake in fakes]
 
@@ -43,13 +44,15 @@ def compile_inference(function: Function, fakes: list[Any], mode: FakeTensorMode
     module = trace(of_tensors, tensors, mode)
     if any(map(is_written, module.graph.find_nodes(op="placeholder"))):
         raise RuntimeError("a @torch_fuser.op must not write to its arguments")
-    rewrite(module, _OPTIONS)
-    graph = fuse_graph(module, _OPTIONS).graph
+    rewrite(module, options)
+    graph = fuse_graph(module, options).graph
     plan_calls(graph)
-    return make_runner(graph, module, _OPTIONS)
+    return make_runner(graph, module, options)
 
 
-def compile_training(function: Function, fakes: list[Any], mode: FakeTensorMode) -> Any:
+def compile_training(
+    function: Function, fakes: list[Any], mode: FakeTensorMode, options: Options
+) -> Any:
     """A differentiable function that takes the op's tensors."""
 
     class Call(torch.nn.Module):
@@ -58,11 +61,11 @@ def compile_training(function: Function, fakes: list[Any], mode: FakeTensorMode)
             return function(*(next(rest) if isinstance(f, torch.Tensor) else f for f in fakes))
 
     def finish(fused: Any, owner: Any, _: str) -> Any:
-        return compile_graph(fused, owner, _OPTIONS)
+        return compile_graph(fused, owner, options)
 
     tensors = [fake for fake in fakes if isinstance(fake, torch.Tensor)]
     with tracing(TracingContext(mode)):
-        return Compilation(tensors, _OPTIONS, finish).run(Call()) or Call()
+        return Compilation(tensors, options, finish).run(Call()) or Call()
 
 
 @dataclass
@@ -85,8 +88,8 @@ def _kind(arg: Any) -> Any:
 class Specializations:
     """The first call of a kind is compiled for its sizes, and later ones for symbolic sizes."""
 
-    def __init__(self, function: Function, compiler: Compiler) -> None:
-        self._function, self._compiler = function, compiler
+    def __init__(self, function: Function, compiler: Compiler, options: Options) -> None:
+        self._function, self._compiler, self._options = function, compiler, options
         self._variants: dict[Any, list[_Variant]] = {}
 
     def find(self, *args: Any) -> Any:
@@ -123,7 +126,7 @@ class Specializations:
         ]
         # The caller may be autograd's thread for this GPU, which cannot help while it waits for us.
         with torch.autograd.set_multithreading_enabled(False):
-            compiled = self._compiler(self._function, fakes, mode)
+            compiled = self._compiler(self._function, fakes, mode, self._options)
         if not symbolic:
             return _Variant(_extents(args).__eq__, compiled)
         shapes: Any = mode.shape_env

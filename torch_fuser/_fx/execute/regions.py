@@ -199,7 +199,7 @@ class _Builder:
             results=self._add_results(node),
             device=str(results[0].device) if results else "",
             refusal=reason,
-            barrier=is_kept and not (is_write and not reason),
+            barrier=(is_kept and not (is_write and not reason)) or "barrier" in node.meta,
             aliases=is_view(node) and bool(reason or not in_table(node.target)),
             cheap=node in self.cheap,
             rounded=node.meta.get("rounded", False),

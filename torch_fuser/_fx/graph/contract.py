@@ -131,7 +131,8 @@ class Verifier:
         if "unbacked_bindings" in node.meta or not tensors_of(node):
             return
         try:
-            results = tree_leaves(self._rewriter.evaluate(node))
+            with self._rewriter.without_guards():
+                results = tree_leaves(self._rewriter.evaluate(node))
         except Exception as error:
             raise ContractError(f"torch_fuser: after {step}, {node} fails: {error}") from error
         # A kernel stores whatever strides are claimed, but a view has no choice.

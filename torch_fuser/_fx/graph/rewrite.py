@@ -100,6 +100,11 @@ class Rewriter:
         ):
             yield
 
+    def without_guards(self) -> contextlib.AbstractContextManager[Any]:
+        """For making nodes that are right for all sizes, whatever fake tensors ask about them."""
+        shapes = self._fake_mode.shape_env
+        return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
     def call(self, at: Node, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Puts the ops of `function` before the node `at`. Nodes go in, and nodes come out."""
         traced, inputs = self.trace(function, args, kwargs)

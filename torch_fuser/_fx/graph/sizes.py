@@ -19,7 +19,9 @@ def _formula(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else None
 
 
-class _Sizes:
+class Sizes:
+    """Makes nodes for symbolic sizes, where the graph is inserting."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         inputs = [node for node in graph.find_nodes(op="placeholder") if "tangent" not in node.name]
@@ -62,7 +64,7 @@ def compute_sizes_from_inputs(rewriter: Rewriter) -> None:
     queries = [node for node in graph.nodes if is_size_query(node)]
     if not queries:
         return
-    sizes = _Sizes(graph)
+    sizes = Sizes(graph)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for query in queries:
             formula = _formula(value(query))

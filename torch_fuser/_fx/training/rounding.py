@@ -31,4 +31,5 @@ def mark_rounding(
                 compared.update(node.all_input_nodes)
             is_half = any(tensor.dtype in HALF_DTYPES for tensor in tensors_of(node))
             if is_half and node in recomputed and not is_view(node):
-                node.meta["rounded"] = node in compared or is_stored(node)
+                is_marked = node.meta.get("rounded", False)
+                node.meta["rounded"] = is_marked or node in compared or is_stored(node)

@@ -1,0 +1,52 @@
+"""The memory that a compiled call would add, found from its fake tensors.
+
+The runner lets go of each value after the last step that reads it. This takes no result to overwrite
+an operand, so it is an upper bound.
+"""
+
+import operator
+from unittest import mock
+
+import torch_fuser
+from torch_fuser._fx.graph.buffers import written_operands
+from torch_fuser._fx.graph.nodes import byte_size, is_view
+from torch_fuser._inspect import explain
+
+
+def _peak(graph, held):
+    """`held` names the inputs that this graph may free."""
+    owners, born, last = {}, {}, {}
+    for step, node in enumerate(graph.nodes):
+        last.update((owners[source], step) for source in node.all_input_nodes)
+        is_list = isinstance(node.meta.get("val"), list | tuple)
+        if is_view(node) or (written_operands(node) and not is_list):
+            owners[node] = owners[node.args[0]]
+            continue
+        owners[node] = node
+        if node.target is operator.getitem:
+            born[node] = born[node.args[0]]
+        elif node.op != "placeholder" or node.name in held:
+            born[node] = 0 if node.op == "placeholder" else step
+    sizes = {n: byte_size(n) for n in born if not isinstance(n.meta.get("val"), list | tuple)}
+    return max(
+        sum(size for n, size in sizes.items() if born[n] <= step <= last.get(n, born[n]))
+        for step in range(len(graph.nodes))
+    )
+
+
+def explain_with_peak(function, *inputs, **settings):
+    """The report, and the most bytes that forward and backward hold beside the caller's."""
+    graphs, fuse = [], explain._Phase
+
+    def record(fused, *rest):
+        graphs.append(fused.graph)
+        return fuse(fused, *rest)
+
+    with mock.patch.object(explain, "_Phase", record):
+        report = torch_fuser.explain(function, *inputs, **settings)
+    peak = _peak(graphs[0], ())
+    for backward in graphs[1:]:
+        names = [node.name for node in backward.find_nodes(op="placeholder")]
+        saved = [name for name in names if not name.startswith(("primals", "tangents"))]
+        peak = max(peak, _peak(backward, saved))
+    return report, peak

@@ -1,0 +1,1 @@
+"""A huge linear layer and its loss, a chunk of rows at a time."""
