@@ -1,7 +1,7 @@
 """The memory that a compiled call would add, found from its fake tensors.
 
-The runner lets go of each value after the last step that reads it. This takes no result to overwrite
-an operand, so it is an upper bound.
+The runner lets go of each value after the last step that reads it. This takes no result to
+overwrite an operand, so it is an upper bound.
 """
 
 import operator

@@ -100,7 +100,7 @@ def test_check_names_the_rewrite_of_masks(device, monkeypatch):
         mask = torch.ones(4, 4, dtype=torch.bool, device=device).triu()
         return F.scaled_dot_product_attention(q, q, q, mask) * 2
 
-    monkeypatch.setattr("torch_fuser._fx.optimize.attention._classify", lambda _: "causal")
+    monkeypatch.setattr("torch_fuser._fx.optimize.attention._classify", lambda *_: "causal")
     with pytest.raises(RuntimeError, match="after the pass simplify_masks, result 0"):
         compiled(attend, options={"check": True})(torch.randn(1, 2, 4, 8, device=device))
 

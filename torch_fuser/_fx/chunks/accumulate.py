@@ -1,7 +1,7 @@
 """Sums the matmuls of all chunks into one tensor of at least float32.
 
-Until the partition is done, each is a call of a functional op of ours. PyTorch's own, `addmm.dtype`,
-runs neither on fake tensors nor on the CPU.
+Until the partition is done, each is a call of a functional op of ours. PyTorch's own,
+`addmm.dtype`, runs neither on fake tensors nor on the CPU.
 """
 
 import torch

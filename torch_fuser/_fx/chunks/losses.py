@@ -126,11 +126,10 @@ def _chunk(rewriter: Rewriter, head: Head) -> dict[Node, Any]:
     forward_exits, backward_exits = head.exits - backward, head.exits & backward
     # A checkpoint asks for as little as can be between forward and backward, at any cost in time.
     is_recomputed = must_recompute(head.product)
-    if backward_exits and not is_recomputed:
-        if results := _in_one_loop(rewriter, head, backward, budget):
-            return dict(results)
-    loops = [plan_loop(head, exits) for exits in (forward_exits, backward_exits) if exits]
     is_dearer = backward_exits and not is_recomputed
+    if is_dearer and (results := _in_one_loop(rewriter, head, backward, budget)):
+        return dict(results)
+    loops = [plan_loop(head, exits) for exits in (forward_exits, backward_exits) if exits]
     if is_dearer and not _holds(budget.rows >= budget.least_rows(LEAST_BYTES_TO_RECOMPUTE)):
         raise NotByRowsError(NEEDS_FOURTH_PRODUCT)
     return _in_own_loops(rewriter, loops, budget)

@@ -1,7 +1,7 @@
 """Finds out whether forward can compute a loss's gradients, all but one factor.
 
-For `loss = cross_entropy(logits).exp()`, backward starts with `scale = tangent * loss`, and all that
-follows is linear in that number. So forward can take it to be 1, and backward only multiplies. A
+For `loss = cross_entropy(logits).exp()`, backward starts with `scale = tangent * loss`, and the
+rest is linear in that number. So forward can take it to be 1, and backward only multiplies. A
 custom backward that clips its gradient is not linear, and a loss for each row has no such number.
 """
 

@@ -13,14 +13,16 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from torch_fuser._fx.graph.nodes import aten, hint
+from torch_fuser._fx.optimize.bodies import Bodies
 from torch_fuser._fx.optimize.constants import evaluate_constant, example_of
+from torch_fuser._fx.optimize.grouped_heads import group_heads
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def _classify(mask: Node) -> str:
+def _classify(mask: Node, bodies: Bodies) -> str:
     """Whether the mask hides nothing ("full"), exactly the future ("causal"), or neither."""
-    values = evaluate_constant(mask)
+    values = evaluate_constant(mask, bodies)
     if values is None or values.dim() < 2:
         return "other"
     with unset_fake_temporarily():
@@ -59,7 +61,8 @@ def _is_alone_in_training(named: dict[str, Any]) -> bool:
 
 
 def _calls(module: GraphModule) -> dict[Node, dict[str, Any]]:
-    calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    nodes = (node for each in Bodies(module).modules for node in each.graph.nodes)
+    calls = [node for node in nodes if node.target is F.scaled_dot_product_attention]
     return {node: {**dict(zip(_PARAMETERS, node.args)), **node.kwargs} for node in calls}
 
 
@@ -68,29 +71,40 @@ def has_attention_dropout(module: GraphModule) -> bool:
     return any(named.get("dropout_p") for named in _calls(module).values())
 
 
+def _simplify_mask(named: dict[str, Any], bodies: Bodies, kinds: dict[Node, str]) -> None:
+    mask: Any = named.get("attn_mask")
+    example, query, key = (example_of(item) for item in (mask, named["query"], named["key"]))
+    if not isinstance(example, torch.Tensor) or named.get("is_causal") or example.dim() < 2:
+        return
+    if (source := bodies.source(mask)) not in kinds:
+        kinds[source] = _classify(source, bodies)
+    kind = kinds[source] if kinds[source] != "other" and _fits(example, query, key) else "other"
+    if kind == "full":
+        named["attn_mask"] = None
+    elif kind == "causal" and example.shape[-2:] == (query.shape[-2], key.shape[-2]):
+        named.update(attn_mask=None, is_causal=True)
+    elif hint(example.stride(-1)) != 1 and not _is_alone_in_training(named):
+        named["attn_mask"] = mask.graph.call_function(_with_dense_rows, (mask,))
+
+
 def simplify_masks(module: GraphModule) -> bool:
-    """Returns whether it may have changed the graph."""
-    graph = module.graph
+    """And then groups the heads. Returns whether it has changed the graph."""
+    bodies, has_changed = Bodies(module), False
     kinds: dict[Node, str] = {}
-    for node, named in _calls(module).items():
-        mask: Any = named.get("attn_mask")
-        example, query, key = (example_of(item) for item in (mask, named["query"], named["key"]))
-        if not isinstance(example, torch.Tensor) or named.get("is_causal") or example.dim() < 2:
-            continue
-        if mask not in kinds:
-            kinds[mask] = _classify(mask)
-        kind = kinds[mask] if kinds[mask] != "other" and _fits(example, query, key) else "other"
-        if kind == "full":
-            named["attn_mask"] = None
-        elif kind == "causal" and example.shape[-2:] == (query.shape[-2], key.shape[-2]):
-            named.update(attn_mask=None, is_causal=True)
-        elif hint(example.stride(-1)) != 1 and not _is_alone_in_training(named):
-            with graph.inserting_before(node):
-                named["attn_mask"] = graph.call_function(_with_dense_rows, (mask,))
-        node.args, node.kwargs = (), named
-    if kinds:
-        module.recompile()
-    return bool(kinds)
+    # Which kernel a call gets cannot be tried out if the graph itself limits the choice.
+    nodes = (node for each in bodies.modules for node in each.graph.nodes)
+    picks_kernels = any(getattr(n.target, "__module__", "") == "torch.nn.attention" for n in nodes)
+    for node, given in _calls(module).items():
+        named = dict(given)
+        with node.graph.inserting_before(node):
+            _simplify_mask(named, bodies, kinds)
+        if not picks_kernels:
+            group_heads(node, named)
+        if named != given:
+            node.args, node.kwargs, has_changed = (), named, True
+    for each in bodies.modules if has_changed else ():
+        each.recompile()
+    return has_changed
 
 
 def _attention_as_on_a_gpu(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -113,4 +127,5 @@ def keep_attention_whole(module: GraphModule) -> None:
     for node in _calls(module):
         if example_of(node).is_meta:
             node.target = _attention_as_on_a_gpu
-    module.recompile()
+    for each in Bodies(module).modules:
+        each.recompile()

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_fuser._fx.graph.buffers import written_arguments
+from torch_fuser._fx.optimize.bodies import Bodies, body_of, parameters_of
 
 _PURE_MODULES = ("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._C._nn")
 
@@ -84,34 +85,52 @@ def _require_read_only(user: Node, watched: set[Node]) -> bool:
             return bool(reads.watches(_call(user, values)))
 
 
-def _require_unwritten(ingredients: set[Node]) -> None:
-    """Only the ingredients themselves may write to an ingredient, as `full(...).triu_(1)` does."""
-    watched = {node for node in ingredients if _tensors(example_of(node))}
-    for node in min(ingredients).graph.nodes:
+def _require_unwritten(module: GraphModule, ingredients: set[Node], watched: set[Node]) -> bool:
+    """Only the ingredients themselves may write to an ingredient, as `full(...).triu_(1)` does.
+
+    Returns whether a result of the graph shares the memory of one.
+    """
+    for node in module.graph.nodes:
+        if (body := body_of(node)) is not None:
+            watched |= {
+                name for name, given in parameters_of(node, body).items() if given in watched
+            }
+            if _require_unwritten(body, ingredients, watched):
+                watched.add(node)
+            continue
         is_known = node.op == "output" or node.target is F.scaled_dot_product_attention
         is_user = not (is_known or node in ingredients or watched.isdisjoint(node.all_input_nodes))
         if is_user and _require_read_only(node, watched):
             watched.add(node)
+    return not watched.isdisjoint(module.graph.output_node().all_input_nodes)
 
 
-def evaluate_constant(node: Node) -> torch.Tensor | None:
+def evaluate_constant(node: Node, bodies: Bodies) -> torch.Tensor | None:
     """The node's values, or None unless they are the same in every call and for every reader."""
     ingredients, pending = set(), [node]
     while pending:
         current = pending.pop()
         if current not in ingredients:
+            ingredients.add(current)
+            if (source := bodies.source(current)) is not current:
+                pending.append(source)
+                continue
             is_torch = getattr(current.target, "__module__", None) in _PURE_MODULES
             if not (current.op == "call_method" or (current.op == "call_function" and is_torch)):
                 return None
-            ingredients.add(current)
             pending += current.all_input_nodes
     values: dict[Node, Any] = {}
     try:
         with unset_fake_temporarily():
-            _require_unwritten(ingredients)
+            watched = {each for each in ingredients if _tensors(example_of(each))}
+            _require_unwritten(bodies.modules[0], ingredients, watched)
             with _OnlyPureOps():
-                for current in sorted(ingredients):
-                    values[current] = _call(current, values)
+                for current in (n for module in bodies.modules for n in module.graph.nodes):
+                    if current in ingredients:
+                        source = bodies.source(current)
+                        values[current] = (
+                            _call(current, values) if source is current else values[source]
+                        )
     except Exception:
         return None  # the real run raises the error, if there is one
     result: torch.Tensor = values[node]
