@@ -57,6 +57,13 @@ def test_jobs(tmp_path):
     assert "distance" in table and 0 <= results["dit"]["fuser"]["distance"] < 0.05
 
 
+@pytest.mark.slow
+def test_losses(tmp_path):
+    table, results = benchmark("losses", "llama", "--no-inductor", folder=tmp_path)
+    assert "peak GB" in table and list(results["llama"]) == ["whole", "fuser", "op"]
+    assert all(way["distance"] < 0.01 for way in results["llama"].values())
+
+
 def test_script_training(tmp_path):
     table, results = benchmark("script_training", "swiglu", folder=tmp_path)
     assert "speedup" in table and len(results) == 2

@@ -27,6 +27,8 @@ def test_a_function_forward_and_backward(device, tmp_path):
 
     assert (both.speedup is None) == (device == "cpu") == ("GPU µs" not in str(both))
     assert json.loads(both.to_json())["backends"]["fuser"]["launches"] == 2
+    page = both._repr_html_()
+    assert "launches</td>" in page and "fuser</th>" in page and '<rect width="80"' in page
     both.plot(tmp_path / "bars.png")
     assert (tmp_path / "bars.png").stat().st_size > 1000
 

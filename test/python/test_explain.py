@@ -23,6 +23,7 @@ def test_full_size_without_a_gpu():
     assert kernel.registers > 0
     assert kernel.spill_bytes == 0
     assert kernel.name in kernel.source
+    assert report.findings == [] and "Nothing to change" in str(report)
     assert report.unfused == []
 
 
@@ -92,3 +93,76 @@ def test_a_module_that_is_fused_already(device):
     assert [kernel.ops for kernel in report.kernels] == [["fuser.run"]]
     assert report.unfused == []
     assert "cluster" in report.to_dot()
+
+
+def line_of(finding):
+    return finding.line.partition(": ")[2]
+
+
+def test_graph_breaks_come_first_with_their_line_and_a_remedy():
+    def inner(x):
+        y = x.sin()
+        print(end="")
+        return y + 1
+
+    def outer(x):
+        x = inner(x * 2)
+        if x.sum() > 0:
+            return x.cos()
+        return x.logdet()
+
+    report = torch_fuser.explain(outer, torch.ones(64, 64))
+    by_line = {line_of(finding): finding for finding in report.findings}
+    assert [finding.kind for finding in report.findings[:3]] == ["graph break"] * 2 + ["unfused"]
+    assert "Log outside" in by_line['print(end="")'].remedy
+    assert by_line['print(end="")'].bytes == 2 * 64 * 64 * 4
+    assert "torch.where" in by_line["if x.sum() > 0:"].remedy
+    assert str(report).index("Graph break") < str(report).index("1. forward")
+    assert "x.sum() &gt; 0" in report._repr_html_()
+
+
+def test_a_break_in_a_loop_is_found():
+    def function(x):
+        for _ in range(2):
+            x = x.sin()
+            torch._dynamo.graph_break()
+        return x
+
+    (finding,) = torch_fuser.explain(function, meta(8, 8)).findings
+    assert (finding.kind, line_of(finding)) == ("graph break", "torch._dynamo.graph_break()")
+
+
+def test_costs_are_ranked_and_layers_are_shown_once():
+    def model(x, weight):
+        for _ in range(3):
+            x = (x @ weight).softmax(0).softmax(1)
+            x = (x @ weight).tanh()
+        return x, x[:1].float().sort().indices, x[:4, :4].float().tanh()
+
+    x = meta(4096, 8192)
+    report = torch_fuser.explain(model, x, meta(8192, 8192), options={"exclude": ["tanh"]})
+    findings = {finding.kind: finding for finding in report.findings}
+    assert len(report.findings) == 2  # the last line's ops move too little
+    assert report.findings[0].bytes >= report.findings[1].bytes
+    unfused, cut = findings["unfused"], findings["cut"]
+    assert (unfused.subject, unfused.count, unfused.bytes) == ("aten.tanh", 3, 6 * x.nbytes)
+    assert unfused.remedy == "Take it out of the option."
+    assert (cut.count, line_of(cut)) == (3, "x = (x @ weight).softmax(0).softmax(1)")
+    assert cut.bytes >= 3 * x.nbytes and "one axis" in cut.remedy
+    listed = str(report).count(". forward: ")
+    assert listed < len(report.kernels) / 2 and listed == report._repr_html_().count("CUDA</")
+    assert "(3 times)" in str(report) and "<svg" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("results", "remedy"),
+    [
+        (lambda logits: (logits.logsumexp(1).mean(), logits), "Return only the loss"),
+        (lambda logits: logits.logsumexp(1), "chunk_losses"),
+    ],
+)
+def test_says_what_whole_logits_cost(results, remedy):
+    x, weight = meta(16384, 2048, grad=True), meta(128256, 2048, grad=True)
+    (finding,) = torch_fuser.explain(lambda: results(F.linear(x, weight))).findings
+    assert (finding.kind, finding.bytes) == ("logits", 16384 * 128256 * 2)
+    assert remedy in finding.remedy and "F.linear" in finding.line

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from torch_fuser._inspect import measure
+from torch_fuser._inspect import measure, notebook
 from torch_fuser._inspect.api import check_traceable, explain
 from torch_fuser._inspect.measure import Timing
 from torch_fuser._options import parse_options
@@ -79,24 +79,42 @@ class Comparison:
         eager, fuser = self["eager"].gpu_time, self["fuser"].gpu_time
         return eager.median / fuser.median if eager and fuser and fuser.median else None
 
-    def __repr__(self) -> str:
-        rows = [{"backend": backend} for backend in self.backends]
+    def _columns(self) -> Iterator[tuple[str, list[Any], list[str]]]:
+        """The title, values and texts of each figure that some backend has."""
         for name, (title, show) in _COLUMNS.items():
             values = [getattr(each, name) for each in self.backends.values()]
             if any(value is not None for value in values):
-                for row, value in zip(rows, values):
-                    row[title] = "-" if value is None else show(value)
+                yield title, values, ["-" if value is None else show(value) for value in values]
+
+    def _headline(self) -> str:
         work = "Forward and backward" if self.backward else "Forward"
         if self.device == "emulator":
-            headline = f"{work} in the emulator, which says nothing of speed"
-        else:
-            gain = f": {self.speedup:.2f} times as fast as eager" if self.speedup else ""
-            headline = f"{work} on {self.device}{gain}"
-        lines = [headline, measure.format_table(rows)]
-        if self.unfused:
-            names = ", ".join(dict.fromkeys(self.unfused))
-            lines.append(f"Left to PyTorch, and not in the fuser's traffic: {names}")
-        return "\n".join(lines)
+            return f"{work} in the emulator, which says nothing of speed"
+        gain = f": {self.speedup:.2f} times as fast as eager" if self.speedup else ""
+        return f"{work} on {self.device}{gain}"
+
+    def _footnotes(self) -> list[str]:
+        names = ", ".join(dict.fromkeys(self.unfused))
+        return [f"Left to PyTorch, and not in the fuser's traffic: {names}"] if names else []
+
+    def __repr__(self) -> str:
+        rows = [{"backend": backend} for backend in self.backends]
+        for title, _, texts in self._columns():
+            for row, shown in zip(rows, texts):
+                row[title] = shown
+        return "\n".join([self._headline(), measure.format_table(rows), *self._footnotes()])
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for title, values, texts in self._columns():
+            amounts = [getattr(value, "median", value) or 0 for value in values]
+            bars = [
+                notebook.bar(amount, max(amounts), shown) for amount, shown in zip(amounts, texts)
+            ]
+            rows.append([notebook.text(title), *(texts if title == "accurate" else bars)])
+        parts = [f"<p><b>{notebook.text(self._headline())}</b></p>"]
+        parts += [notebook.table(["", *self.backends], rows)]
+        return "".join(parts + [f"<p>{notebook.text(note)}</p>" for note in self._footnotes()])
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"speedup": self.speedup}, indent=2)

@@ -5,7 +5,6 @@ import dataclasses
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,21 +16,27 @@ from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, FusedGraph
 from torch_fuser._fx.execute.runner import boxed
 from torch_fuser._fx.graph.buffers import written_operands
-from torch_fuser._fx.graph.nodes import hint, is_view, tensors_of
+from torch_fuser._fx.graph.nodes import base_of, byte_size, hint, is_view, numel, tensors_of
 from torch_fuser._fx.optimize.attention import keep_attention_whole, simplify_masks
-from torch_fuser._inspect.report import Kernel, Report, Unfused, Vertex
+from torch_fuser._inspect.advice import rank
+from torch_fuser._inspect.breaks import describe_breaks, user_line
+from torch_fuser._inspect.report import Finding, Kernel, Report, Unfused, Vertex
 from torch_fuser._library import native
 from torch_fuser._options import Options, parse_options
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
 _LIBRARY_CALL = re.compile(r"aten\.(\w*mm_?|convolution\w*|_scaled_dot_product\w*)")
-_TORCH_DIR = str(Path(torch.__file__).parent) + "/"
 
 
 def _user_line(node: Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_DIR)] or frames
-    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}: {frames[-1][2]}" if frames else ""
+    return user_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+
+
+def _traffic(call: Node) -> int:
+    """Its operands and results, once each."""
+    return byte_size(call) + sum(
+        min(byte_size(source), byte_size(base_of(source))) for source in call.all_input_nodes
+    )
 
 
 def _name(target: Any) -> str:
@@ -72,6 +77,7 @@ class _Phase:
         self.phase = phase
         self.kernels: list[Kernel] = []
         self.unfused: list[Unfused] = []
+        self.findings: list[Finding] = []
         self.kernel_of: dict[Node, int | None] = {}
         for node, reason in fused.unfused:
             if node.target not in (RUN, RUN_IN_PLACE):
@@ -79,7 +85,13 @@ class _Phase:
         for call, plan in plan_calls(fused.graph, device).items():
             sources = call.meta["sources"]
             if not isinstance(plan, Exception):
+                # What the cuts cost is shared among the kernels that follow one.
+                excess = max(sum(found["bytes_moved"] for found in plan) - _traffic(call), 0)
+                after_cuts = sum(found["bytes_moved"] for found in plan if found["cuts"]) or 1
                 for found, nodes in zip(plan, _share_out(sources, plan)):
+                    self._note_cuts(
+                        found["cuts"], nodes, excess * found["bytes_moved"] // after_cuts
+                    )
                     self._add_kernel(found, nodes)
             elif isinstance(plan, native.Unsupported):
                 for node in filter(_does_work, sources):
@@ -88,13 +100,28 @@ class _Phase:
                 raise plan
 
     def _leave(self, node: Node, reason: str) -> None:
-        if _LIBRARY_CALL.fullmatch(_name(node.target)):
+        if not (_does_work(node) or written_operands(node)):
+            return
+        name, line = _name(node.target), _user_line(node)
+        if _LIBRARY_CALL.fullmatch(name):
             reason = "PyTorch's libraries run matrix products, convolutions and attention"
         elif is_inductors(node):
             reason = "Inductor compiles it"
-        if _does_work(node) or written_operands(node):
-            self.unfused.append(Unfused(_name(node.target), reason, self.phase, _user_line(node)))
-            self.kernel_of[node] = None
+        elif name.startswith(("aten.", "prims.")) and "empty" not in name:  # not the user's kernels
+            self.findings.append(Finding("unfused", name, line, reason, bytes=_traffic(node)))
+        if (why := node.meta.get("whole_because")) and self.phase == "forward":
+            self.findings.append(Finding("logits", name, line, why, bytes=byte_size(node)))
+        self.unfused.append(Unfused(name, reason, self.phase, line))
+        self.kernel_of[node] = None
+
+    def _note_cuts(self, cuts: list[str], nodes: list[Node], cost: int) -> None:
+        working = list(filter(_does_work, nodes))
+        if cuts and working:
+            first = next((node for node in working if node not in self.kernel_of), working[-1])
+            name = _name(first.meta.get("origin", (None, first.target))[1])
+            self.findings.append(
+                Finding("cut", name, _user_line(first), "; ".join(cuts), bytes=cost)
+            )
 
     def _add_kernel(self, found: dict[str, Any], nodes: list[Node]) -> None:
         nodes = list(filter(_does_work, nodes))
@@ -156,8 +183,10 @@ def _blank(example: Any) -> Any:
 
 def _collect(
     function: Any, args: Any, kwargs: Any, options: Options, device: str, whole: bool
-) -> list[_Phase]:
+) -> tuple[list[_Phase], list[tuple[Any, int]]]:
+    """The graphs, and Dynamo's record of each break with the bytes that cross it."""
     phases: list[_Phase] = []
+    stored: dict[int, int] = {}  # the bytes that a graph hands on, by the reason why it ended
 
     def finish(fused: FusedGraph, _: GraphModule, kind: str) -> Any:
         phases.append(_Phase(fused, "backward" if kind == "backward" else "forward", device))
@@ -166,6 +195,9 @@ def _collect(
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         results: Any = module.graph.output_node().args[0]
         examples = [n.meta["example_value"] if isinstance(n, Node) else n for n in results]
+        tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+        size = sum(numel(tensor) * tensor.element_size() for tensor in tensors)
+        stored[id(module.compile_subgraph_reason)] = size
         simplify_masks(module)
         keep_attention_whole(module)
         Compilation(inputs, options, finish).run(module)
@@ -183,12 +215,14 @@ def _collect(
     # Dynamo keeps its results on the code object, and counts them against a limit.
     call.__code__ = call.__code__.replace()
     config: Any = torch._dynamo.config
+    reasons = torch._dynamo.utils.graph_break_reasons
+    earlier = len(reasons)
     try:
         with config.patch(recompile_limit=config.accumulated_recompile_limit), _gradients_on_meta():
             torch.compile(call, backend=backend, fullgraph=whole, dynamic=False)(*args, **kwargs)
     except _CompiledError:
         pass
-    return phases
+    return phases, [(each, stored.get(id(each), 0)) for each in reasons[earlier:]]
 
 
 def explain(
@@ -201,9 +235,11 @@ def explain(
     function = getattr(function, "_orig_mod", function)
     function = getattr(function, "_torchdynamo_orig_callable", function)
     try:
-        phases = _collect(function, args, kwargs, settings, device, whole=True)
-    except torch._dynamo.exc.Unsupported:  # a graph break
-        phases = _collect(function, args, kwargs, settings, device, whole=False)
+        phases, _ = _collect(function, args, kwargs, settings, device, whole=True)
+        breaks = []
+    except torch._dynamo.exc.Unsupported as error:  # a graph break
+        phases, records = _collect(function, args, kwargs, settings, device, whole=False)
+        breaks = describe_breaks(error, records)
     ordered = [phase for phase in phases if phase.phase == "forward"]
     ordered += [phase for phase in reversed(phases) if phase.phase == "backward"]
     report = Report(device, [], [], [])
@@ -211,4 +247,8 @@ def explain(
         report._vertices.extend(phase.vertices(len(report._vertices), len(report.kernels)))
         report.kernels.extend(phase.kernels)
         report.unfused.extend(phase.unfused)
+    findings = [each for phase in ordered for each in phase.findings]
+    traffic = sum(kernel.bytes_moved for kernel in report.kernels)
+    traffic += sum(each.bytes for each in findings if each.kind == "unfused")
+    report.findings.extend(rank(breaks + findings, traffic))
     return report

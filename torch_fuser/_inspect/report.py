@@ -1,12 +1,22 @@
 """What explain() returns."""
 
-import html
 import json
 import shutil
 import subprocess
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from torch_fuser._inspect.notebook import bar, block, table, text
+
+_MOST_SHOWN = 5  # findings, besides the graph breaks
+# For each kind of finding, its title and what its bytes are.
+_KINDS = {
+    "graph break": ("Graph break: {}", "{} stored across it"),
+    "logits": ("The logits of {} exist whole", "{} of memory"),
+    "unfused": ("{} is not fused", "moves {}"),
+    "cut": ("Kernels are cut before {}", "{} more traffic"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,22 @@ class Unfused:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Something that costs time or memory, and that other code might avoid."""
+
+    kind: str
+    """One of "graph break", "logits", "unfused" or "cut"."""
+    subject: str
+    """The op, or for a graph break what Dynamo calls it."""
+    line: str
+    reason: str
+    remedy: str = ""
+    bytes: int = 0
+    """For all `count` places together."""
+    count: int = 1
+
+
+@dataclass(frozen=True)
 class Vertex:
     """An op in the drawing. `kernel` and `inputs` are positions in the report's lists."""
 
@@ -70,6 +96,22 @@ def _ops_by_line(kernel: Kernel) -> list[str]:
     return [f"{name:<{width}}   {line}".rstrip() for name, line in zip(names, groups)]
 
 
+def _details(kernel: Kernel) -> list[str]:
+    return [*_ops_by_line(kernel), *(f"cut: {reason}" for reason in kernel.cuts)]
+
+
+def _times(count: int) -> str:
+    return f" ({count} times)" if count > 1 else ""
+
+
+def _title(finding: Finding) -> str:
+    return _KINDS[finding.kind][0].format(finding.subject) + _times(finding.count)
+
+
+def _cost(finding: Finding) -> str:
+    return ", " + _KINDS[finding.kind][1].format(_size(finding.bytes)) if finding.bytes else ""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The kernels that a call would launch on `device`, in order, and the ops left to PyTorch."""
@@ -78,6 +120,8 @@ class Report:
     kernels: list[Kernel]
     unfused: list[Unfused]
     _vertices: list[Vertex]
+    findings: list[Finding] = field(default_factory=list)
+    """Graph breaks, and then the costliest first."""
 
     def _headline(self) -> str:
         moved = _size(sum(kernel.bytes_moved for kernel in self.kernels))
@@ -88,27 +132,70 @@ class Report:
         counts = Counter((item.op, item.reason) for item in self.unfused)
         return [f"{count} x {op}: {reason}" for (op, reason), count in counts.items()]
 
-    def __repr__(self) -> str:
-        lines = [self._headline()]
+    def _distinct_kernels(self) -> list[tuple[int, Kernel, int]]:
+        """Each with the number of its first launch, and how often the layers repeat it."""
+        found: dict[str, tuple[int, Kernel, int]] = {}
         for number, kernel in enumerate(self.kernels, 1):
-            lines += ["", f"{number}. {kernel.phase}: {_summary(kernel)}"]
-            lines += [f"     {line}" for line in _ops_by_line(kernel)]
-            lines += [f"     cut: {reason}" for reason in kernel.cuts]
+            key = repr(kernel)
+            first, _, count = found.get(key, (number, kernel, 0))
+            found[key] = first, kernel, count + 1
+        return list(found.values())
+
+    def _shown_findings(self) -> list[Finding]:
+        breaks = sum(finding.kind == "graph break" for finding in self.findings)
+        return self.findings[: breaks + _MOST_SHOWN]
+
+    def _advice(self) -> list[str]:
+        if not self.findings:
+            return ["Nothing to change: no graph break, and no costly unfused op or cut."]
+        lines, shown = ["What to change:"], self._shown_findings()
+        for finding in shown:
+            lines.append(f"  * {_title(finding)}{_cost(finding)}")
+            details = {"at": finding.line, "why": finding.reason, "try": finding.remedy}
+            lines += [f"      {label + ':':<5}{said}" for label, said in details.items() if said]
+        rest = len(self.findings) - len(shown)
+        return lines + [f"  and {rest} more in `findings`"] * bool(rest)
+
+    def __repr__(self) -> str:
+        lines = [self._headline(), "", *self._advice()]
+        for number, kernel, count in self._distinct_kernels():
+            lines += ["", f"{number}. {kernel.phase}: {_summary(kernel)}{_times(count)}"]
+            lines += [f"     {line}" for line in _details(kernel)]
         if self.unfused:
             lines += ["", "Left to PyTorch:", *(f"     {line}" for line in self._unfused_lines())]
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
-        def block(lines: list[str]) -> str:
-            return "<pre>" + html.escape("\n".join(lines)) + "</pre>"
-
-        parts = [f"<p><b>{html.escape(self._headline())}</b></p>"]
-        for number, kernel in enumerate(self.kernels, 1):
-            parts += [
-                f"<details open><summary>{number}. {kernel.phase}: {_summary(kernel)}</summary>",
-                block([*_ops_by_line(kernel), *(f"cut: {reason}" for reason in kernel.cuts)]),
-                f"<details><summary>CUDA</summary>{block([kernel.source])}</details></details>",
+    def _findings_table(self) -> str:
+        largest = max(finding.bytes for finding in self.findings)
+        rows = [
+            [
+                text(_title(finding)),
+                bar(finding.bytes, largest, _cost(finding).removeprefix(", ")),
+                f"<code>{text(finding.line)}</code>",
+                *map(text, (finding.reason, finding.remedy)),
             ]
+            for finding in self._shown_findings()
+        ]
+        return table(["What to change", "Cost", "At", "Why", "Try"], rows)
+
+    def _kernels_table(self) -> str:
+        kernels = self._distinct_kernels()
+        largest = max(kernel.bytes_moved * count for _, kernel, count in kernels)
+        rows = [
+            [
+                text(f"{number}. {kernel.phase}: {_summary(kernel)}{_times(count)}"),
+                bar(kernel.bytes_moved * count, largest, _size(kernel.bytes_moved * count)),
+                block(_details(kernel))
+                + f"<details><summary>CUDA</summary>{block([kernel.source])}</details>",
+            ]
+            for number, kernel, count in kernels
+        ]
+        return table(["Kernel", "Moves in all", "Ops"], rows)
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><b>{text(self._headline())}</b></p>"]
+        parts += [self._findings_table() if self.findings else f"<p>{self._advice()[0]}</p>"]
+        parts += [self._kernels_table()] if self.kernels else []
         if self.unfused:
             parts += ["<p>Left to PyTorch:</p>", block(self._unfused_lines())]
         return "".join(parts)

@@ -228,7 +228,8 @@ class Emitter:
 
     def _compute(self, node: Node) -> Any:
         use = self._loop.body[node][node]
-        args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._operand(node, each))
+        args: Any = map_arg(node.args, lambda each: self._operand(node, each))
+        kwargs = map_arg(node.kwargs, lambda each: self._operand(node, each))
         shape, name = shape_of(node), short_name(node.target)
         if only_regroups(node):
             return self._reshape(args[0], self._chunk_shape(shape, use))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from torch_fuser._fx.chunks.rows import (
+    FILLS,
     PRODUCTS,
     NotByRowsError,
     Rows,
@@ -17,6 +18,7 @@ from torch_fuser._fx.chunks.rows import (
 )
 from torch_fuser._fx.graph.fusibility import in_table, is_reduction
 from torch_fuser._fx.graph.nodes import is_view, numel, tensors_of, value
+from torch_fuser._options import short_name
 
 _WIDE = 8  # a value is wide if the logits are at most so many times as large
 
@@ -118,8 +120,12 @@ def plan_loop(head: Head, exits: set[Node], given: Node | None = None) -> Loop:
                     if rows.setdefault(item, mine) != mine or None in found[item].axes:
                         raise needs_all_rows(node)
     for node in sorted(body):
-        is_partial = node in uses and node not in uses[node]
-        if node not in uses or (is_partial and not body.isdisjoint(node.users)):
+        if node not in uses:
+            raise needs_all_rows(node)
+        is_read_unfinished = node not in uses[node] and not body.isdisjoint(node.users)
+        # As in `x + x.amax(1)`, where each row reads the maxima of all.
+        read_whole = body.intersection(node.all_input_nodes) - uses[node].keys()
+        if is_read_unfinished or (read_whole and short_name(node.target) not in FILLS):
             raise needs_all_rows(node)
     if len({str(shape_of(product)[0]) for product in head.products}) > 1:
         raise NotByRowsError("they meet a product with another number of rows")

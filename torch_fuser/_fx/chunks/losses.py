@@ -35,7 +35,7 @@ LEAST_BYTES, LEAST_BYTES_TO_RECOMPUTE = 2 * 10**9, 8 * 10**9  # of logits
 _MOST_CHUNKS = 64
 _LEAST_GAIN = 1.5  # how many times less memory the chunks must need
 
-RETURNED = "the caller gets them, or a tensor of their size"
+RETURNED = "the graph returns them, so they cannot be computed in chunks"
 NEEDS_FOURTH_PRODUCT = "in chunks, backward would have to compute them again"
 
 
@@ -107,7 +107,8 @@ def _in_one_loop(rewriter: Rewriter, head: Head, backward: set[Node], budget: _B
 def _in_own_loops(rewriter: Rewriter, loops: list[Loop], budget: _Budget) -> dict[Node, Any]:
     twice = loops[0].body.keys() & loops[1].body.keys() if loops[1:] else ()
     mark_rounding(rewriter.graph, twice, lambda _: False)
-    results, count = {}, budget.count()
+    results: dict[Node, Any] = {}
+    count = budget.count()
     with rewriter.without_guards():
         for position, loop in enumerate(loops):
             results |= Emitter(rewriter, loop, in_backward=position > 0).emit(count)
