@@ -103,7 +103,9 @@ class Emitter:
                 for size in sizes
             ]
         except KeyError as error:
-            raise NotByRowsError("one of their sizes depends on data") from error
+            raise NotByRowsError(
+                "one of their symbolic sizes is no sum or product of others"
+            ) from error
 
     def _reshape(self, x: Node, sizes: Sequence[Any]) -> Any:
         is_same = str(shape_of(x)) == str([*map(value, sizes)])
