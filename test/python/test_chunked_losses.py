@@ -259,6 +259,26 @@ def test_under_pytorchs_partitioner(loss, matmuls, graphs, device, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("loss", [plain, chosen_tokens])
+def test_under_a_memory_budget(loss, graphs, device):
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        assert_like_eager(loss, batch(device), unfused=["matmul"])
+    assert graphs.largest() < 0.6 * B * S * WORDS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [plain, chosen_tokens])
+def test_under_compiled_autograd(loss, graphs, device):
+    inputs = batch(device)
+    expected = torch.autograd.grad(loss(*inputs).sum(), inputs[:2])
+    with assert_fused(unfused=["matmul", "accumulate_grad_"]):
+        total = compiled(loss)(*inputs).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="fuser")):
+            total.backward()
+    torch.testing.assert_close((inputs[0].grad, inputs[1].grad), expected)
+
+
+@pytest.mark.slow
 def test_the_calls_that_a_gpu_gets_sum_in_place(graphs, device, monkeypatch):
     def add(total, a, b, dtype, *, beta=1, alpha=1, out):
         assert total.data_ptr() == out.data_ptr() and total.dtype == dtype == torch.float32
@@ -355,6 +375,7 @@ def test_at_full_size_it_needs_under_half_the_memory():
     # Kernels read the logits once and write their gradient once.
     assert sum(kernel.bytes_moved for kernel in report.kernels) < 2 * logits + 4 * weight.nbytes
     assert len(report.unfused) == 3 * 8
+    assert len({kernel.source for kernel in report.kernels}) < 8  # the chunks share theirs
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ class Emitter:
         self._outer: dict[Node, Node] = {}
         self._tables: dict[tuple[Node, Use], Node] = {}
         self._bounds: tuple[Any, Any, Any] = 0, 0, 0  # the chunk's start, end and length
+        self._slices: dict[tuple[Node, Use], Node] = {}
         self._inner: dict[Any, Node] = {}
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -198,8 +199,8 @@ class Emitter:
         sizes[use.axes[-1] or 0] = self._bounds[2]
         return sizes
 
-    def _rows_of(self, table: Node, shape: list[Any], use: Use) -> Any:
-        piece = self._call(aten.slice.Tensor, table, 0, *self._bounds[:2])
+    def _rows_of(self, key: tuple[Node, Use], shape: list[Any], use: Use) -> Any:
+        piece = self._slices[key]
         order, sizes = _rows_first(use, len(shape)), self._chunk_shape(shape, use)
         return self._permute(self._reshape(piece, [sizes[i] for i in order]), inverse(order))
 
@@ -225,7 +226,7 @@ class Emitter:
             shape, use = shape_of(source), uses[source]
             if None in use.axes:  # so the op broadcasts it
                 shape, use = [1] * (len(shape_of(node)) - len(shape)) + shape, uses[node]
-            self._inner[key] = self._rows_of(self._tables[key], shape, use)
+            self._inner[key] = self._rows_of(key, shape, use)
         return self._inner[key]
 
     def _compute(self, node: Node) -> Any:
@@ -236,7 +237,7 @@ class Emitter:
         if only_regroups(node):
             return self._reshape(args[0], self._chunk_shape(shape, use))
         if self._restores_rows(node):
-            kept = self._rows_of(self._tables[node, use], [1] * len(shape), use)
+            kept = self._rows_of((node, use), [1] * len(shape), use)
             settings = {"dtype": value(node).dtype, "device": value(node).device}
             zero = self._call(aten.full.default, [], 0, **settings)
             return self._call(aten.where.self, kept, args[0], zero)
@@ -246,12 +247,16 @@ class Emitter:
             sizes = self._shape(self._chunk_shape(shape, use))
             args = *args[:position], sizes, *args[position + 1 :]
         result = self._call(node.target, *args, **kwargs)
-        if node in self._loop.head.products:
+        if node is next(iter(self._loop.body)):
             # Or the kernels of several chunks would be merged, and all their logits kept for that.
             result.meta["barrier"] = True
-            if self._in_backward:
-                result.meta["partitioner_tag"] = "must_be_in_backward"
-        return result
+        return self._pinned(result) if node in self._loop.head.products else result
+
+    def _pinned(self, node: Node) -> Node:
+        """It needs no gradient, so the partition would be free to move it."""
+        if self._in_backward:
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+        return node
 
     def _within_rows(self, node: Node) -> list[int]:
         """The axes besides the rows' that a reduction over the rows reduces."""
@@ -280,7 +285,12 @@ class Emitter:
         return self._call(aten.add.Tensor, total, part) if total else part
 
     def _chunk(self, pieces: dict[Node, list[Any]], totals: dict[Node, Node]) -> None:
+        # Before the barrier, or each chunk's program would hold its bounds and be compiled anew.
         self._inner = {}
+        self._slices = {
+            key: self._pinned(self._call(aten.slice.Tensor, table, 0, *self._bounds[:2]))
+            for key, table in self._tables.items()
+        }
         for node, uses in self._loop.body.items():
             self._model = node
             if node in uses:

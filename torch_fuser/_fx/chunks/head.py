@@ -90,7 +90,7 @@ class Loop:
     head: Head
     exits: list[Node]
     body: dict[Node, dict[Node, Use]]
-    """What each chunk computes, in order, and where each op finds the rows."""
+    """What each chunk computes, products first, and where each op finds the rows."""
 
 
 def plan_loop(head: Head, exits: set[Node], given: Node | None = None) -> Loop:
@@ -129,4 +129,5 @@ def plan_loop(head: Head, exits: set[Node], given: Node | None = None) -> Loop:
             raise needs_all_rows(node)
     if len({str(shape_of(product)[0]) for product in head.products}) > 1:
         raise NotByRowsError("they meet a product with another number of rows")
-    return Loop(head, sorted(exits), {node: uses[node] for node in sorted(body)})
+    first = [node for node in sorted(body & head.products) if body.isdisjoint(node.all_input_nodes)]
+    return Loop(head, sorted(exits), {node: uses[node] for node in (*first, *sorted(body))})

@@ -228,7 +228,8 @@ def _sink_recomputation(backward: Graph) -> None:
     for node in order:
         if node.op == "placeholder":
             continue
-        if has_effects(node) or any(source in of_gradients for source in node.all_input_nodes):
+        stays = has_effects(node) or node.meta.get("partitioner_tag") == "must_be_in_backward"
+        if stays or any(source in of_gradients for source in node.all_input_nodes):
             of_gradients.add(node)
             missing = [n for n in _ancestors(node.all_input_nodes, placed) if n not in placed]
             for source in sorted(missing, key=order.__getitem__):
