@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
-from torch_fuser._fx import autograd
+from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.graph.nodes import value
 
 UNFUSED = ["attention", "matmul"]
@@ -21,9 +21,9 @@ UNFUSED = ["attention", "matmul"]
 @pytest.fixture
 def calls(monkeypatch):
     """For each forward of a fused attention: its keys' heads, and whether it is causal."""
-    found, plan = [], autograd.plan_calls
+    found, compile_graph = [], Recipe.of_graph
 
-    def record(graph):
+    def record(graph, *rest):
         for node in graph.nodes:
             call = [node.target, *node.args]  # a checkpoint wraps the op, to repeat its dropout
             for index, op in enumerate(call):
@@ -32,9 +32,9 @@ def calls(monkeypatch):
                         zip((each.name for each in op._schema.arguments), call[index + 1 :])
                     )
                     found.append((value(named["key"]).shape[1], named.get("is_causal", False)))
-        return plan(graph)
+        return compile_graph(graph, *rest)
 
-    monkeypatch.setattr(autograd, "plan_calls", record)
+    monkeypatch.setattr(Recipe, "of_graph", record)
     return found
 
 

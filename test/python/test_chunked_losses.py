@@ -11,8 +11,8 @@ from peak_memory import explain_with_peak
 from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
-from torch_fuser._fx import autograd
 from torch_fuser._fx.chunks import accumulate, losses
+from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.graph.nodes import numel, tensors_of
 from torch_fuser._fx.optimize import library_ops
 
@@ -38,8 +38,13 @@ def graphs(monkeypatch):
     sizes = {"LEAST_COLUMNS": 100, "CHUNK_ROWS": 50, "CHUNK_BYTES": 0, "_LEAST_GAIN": 0.1}
     for name, size in (sizes | {"LEAST_BYTES": 30000, "LEAST_BYTES_TO_RECOMPUTE": 0}).items():
         monkeypatch.setattr(losses, name, size)
-    found, plan = Graphs(), autograd.plan_calls
-    monkeypatch.setattr(autograd, "plan_calls", lambda graph: (found.append(graph), plan(graph)))
+    found, compile_graph = Graphs(), Recipe.of_graph
+
+    def record(graph, *rest):
+        found.append(graph)
+        return compile_graph(graph, *rest)
+
+    monkeypatch.setattr(Recipe, "of_graph", record)
     return found
 
 
@@ -276,6 +281,21 @@ def test_under_compiled_autograd(loss, graphs, device):
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="fuser")):
             total.backward()
     torch.testing.assert_close((inputs[0].grad, inputs[1].grad), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="no graph is cached")
+def test_a_warm_start_keeps_the_chunks_and_their_guards(graphs, device, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    switch = torch._functorch.config._config["enable_autograd_cache"]
+    monkeypatch.setattr(switch, "env_value_force", True)
+    for _ in range(2):
+        torch._dynamo.reset()
+        fused = compiled(plain, dynamic=True)
+        assert_like_eager(plain, batch(device, torch.bfloat16), fused, unfused=["matmul"])
+    assert graphs.matmuls() == ONE_LOOP
+    assert_like_eager(plain, batch(device, torch.bfloat16, length=5), fused, unfused=["matmul"])
+    assert graphs.matmuls() == ONE_LOOP + WHOLE
 
 
 @pytest.mark.slow
