@@ -29,6 +29,8 @@ class Options:
     expect_new_sizes: bool = True
     # For fuse(): autograd will differentiate the finished graph.
     keeps_autograd: bool = False
+    # No backward pass will follow the graph.
+    is_inference: bool = False
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

@@ -22,7 +22,8 @@ bool needsToBeOpaque(const Tensor& tensor) {
     return isNarrow && !isFloating(source.dtype()) && source.op.kind != OpKind::Constant;
   }
   if (tensor.op.kind != OpKind::Math) return false;
-  if (isNarrow) return true;
+  // A mask or a shift to the right, which unpack quantized weights, cannot become either.
+  if (isNarrow) return tensor.op.math != Math::And && tensor.op.math != Math::ShiftRight;
   if (tensor.op.math != Math::Where)
     return contains(std::array{Math::Maximum, Math::Minimum, Math::Abs}, tensor.op.math);
   const Tensor& condition = *tensor.operands[0];
@@ -102,6 +103,18 @@ std::string pointwise(const Tensor& tensor, const std::vector<std::string>& oper
 
 std::string protect(const Tensor& tensor, const std::string& value) {
   return needsToBeOpaque(tensor) ? str("opaque(", value, ")") : value;
+}
+
+std::string defineProduct(const std::string& name, const Tensor& product, int64_t sharedOffset) {
+  const ProductTile& tile = *product.op.tile;
+  const std::string shape =
+      str(tile.lanes, ", ", tile.warps, ", ", tile.rows, ", ", tile.tokens, ", ", sharedOffset);
+  if (!tile.usesMma) return str("using ", name, " = FmaProduct<", shape, ">;\n\n");
+  const auto isExact = [&](const Tensor* operand) {
+    return operand->type == product.op.source ? "true" : "false";
+  };
+  return str("using ", name, " = MmaProduct<", shape, ", ", storedType(product.op.source), ", ",
+             join(product.operands, ", ", isExact), ">;\n\n");
 }
 
 std::string defineReducer(const std::string& name, const Combiner& combiner, Type state) {

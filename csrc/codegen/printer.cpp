@@ -14,8 +14,11 @@ using Kind = Statement::Kind;
 
 class Printer {
  public:
-  explicit Printer(const KernelIr& kernel)
-      : kernel_(kernel), written_(kernel.fusion->buffers.size()), read_(written_) {}
+  Printer(const KernelIr& kernel, bool isPart)
+      : kernel_(kernel),
+        isPart_(isPart),
+        written_(kernel.fusion->buffers.size()),
+        read_(written_) {}
 
   PrintedKernel print(const std::string& head) {
     declareHardware();
@@ -24,18 +27,18 @@ class Printer {
 
     std::vector<std::string> parameters;
     for (int i = 0; i < count(written_); ++i) {
-      parameters.push_back(str(written_[i] ? "" : "const ",
-                               storedType(kernel_.fusion->buffers[i].type, *kernel_.fusion),
-                               written_[i] && read_[i] ? "* " : "* __restrict__ ", "b", i));
+      parameters.push_back(str(
+          written_[i] ? "" : "const ", storedType(kernel_.fusion->buffers[i].type, *kernel_.fusion),
+          (written_[i] && read_[i]) || kernel_.isDependent ? "* " : "* __restrict__ ", "b", i));
     }
     for (int i = 0; i < count(out_.sizeParameters()); ++i) parameters.push_back(str("Index n", i));
     appendAll(parameters, argumentDeclarations_);
     if (crossesCluster_) reducers_ += "  clusterArrive();\n";
     const std::string bits = kernel_.wideIndices ? "int64_t" : "int32_t";
     return {str("using Index = ", bits, ";\nusing Unsigned = u", bits, ";\n\n", definitions_, head,
-                "(\n    ", join(parameters, ",\n    "), ") {\n", hardware, reducers_,
+                join(parameters, ",\n    "), ") {\n", hardware, reducers_,
                 out_.text().substr(hardware.size()), "}\n"),
-            out_.sizeParameters(), arguments_, headers()};
+            out_.sizeParameters(), arguments_, headers(), parameters};
   }
 
  private:
@@ -49,12 +52,19 @@ class Printer {
         needed.emplace(info(op.math).header);
       if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || tensor->type.tuple != Tuple::None)
         needed.insert("reducers.cuh");
+      if (op.tile) needed.insert({"thread_group.cuh", "product.cuh"});
       if (op.mode != StoreMode::Set) needed.insert("atomics.cuh");
     }
     return needed;
   }
 
   std::string reducerName(const Tensor& tensor) {
+    if (tensor.type.tuple == Tuple::Fragment) {
+      std::string name = str("Product", tensor.number);
+      if (products_.insert(&tensor).second)
+        definitions_ += defineProduct(name, tensor, kernel_.allocations.at(&tensor).sharedOffset);
+      return name;
+    }
     const Combiner* combiner = tensor.op.combiner.get();
     if (combiner == nullptr) return std::string(info(tensor.op.reducer).deviceName);
     const bool isNew = !contains(combiners_, combiner);
@@ -67,7 +77,9 @@ class Printer {
   void declareHardware() {
     const int cluster = kernel_.launched(Parallel::Cluster);
     const std::map<Parallel, std::string> sources = {
-        {Parallel::BlockX, cluster > 1 ? str("blockIdx.x / ", cluster) : "blockIdx.x"},
+        {Parallel::BlockX, cluster > 1 ? str("blockIdx.x / ", cluster)
+                           : isPart_   ? "block"
+                                       : "blockIdx.x"},
         {Parallel::BlockY, "blockIdx.y"},
         {Parallel::Cluster, str("blockIdx.x % ", cluster)},
         {Parallel::ThreadX, "threadIdx.x"},
@@ -90,7 +102,7 @@ class Printer {
         statements(s.body);
         return out_.close();
       case Kind::If:
-        out_.open("if (" + out_.index(s.condition) + ")");
+        out_.open(s.condition == 1 ? "" : "if (" + out_.index(s.condition) + ")");
         statements(s.body);
         if (!s.otherwise.empty()) out_.openElse();
         statements(s.otherwise);
@@ -112,6 +124,8 @@ class Printer {
         return guarded(s.operands[0].condition, "prefetch(" + address(s.operands[0]) + ");");
       case Kind::GroupReduce:
         return groupReduce(s);
+      case Kind::TileReduce:
+        return tileReduce(*s.operands[0].tensor);
       case Kind::GroupScan:
         return groupScan(s);
       case Kind::GroupSort:
@@ -125,6 +139,10 @@ class Printer {
         return out_.line("syncThreads();");
       case Kind::ClusterWait:
         return out_.line("clusterWait();");
+      case Kind::StartNextKernel:
+        return out_.line("startNextKernel();");
+      case Kind::WaitForPreviousKernel:
+        return out_.line("waitForPreviousKernel();");
     }
   }
 
@@ -223,6 +241,8 @@ class Printer {
       case OpKind::BitCast:
       case OpKind::Field:
         return pointwise(tensor, operands);
+      case OpKind::Collect:
+        return str(reducerName(*tensor.operands[0]), "::collect(", out_.index(s.formulas[0]), ")");
       case OpKind::CheckIndex: {
         const std::string extent = out_.index(s.formulas[0]);
         return str("checkIndex(", operands[0], ", ", extent, ", ", out_.index(s.formulas[1]), ")");
@@ -296,6 +316,7 @@ class Printer {
 
   void assignVector(const Statement& s) {
     const Tensor& tensor = *s.target.tensor;
+    if (tensor.type.tuple == Tuple::Fragment) return addFragment(s);
     const bool reduces = tensor.op.kind == OpKind::Reduce;
     const std::string staged = out_.freshName("vector");
     out_.line(
@@ -307,6 +328,28 @@ class Printer {
     out_.line(reduces ? str(reducerName(tensor), "::add(", element(s.target), ", ", staged, ");")
                       : str(info(tensor.op.mode).deviceName, "Vector<", s.extent, ">(",
                             address(s.target), ", ", staged, ");"));
+  }
+
+  void addFragment(const Statement& s) {
+    const std::string weights = out_.freshName("weights");
+    const std::string tokens = out_.freshName("tokens");
+    out_.line(str("float ", weights, "[", s.extent, "], ", tokens, "[", s.extent, "];"));
+    openLoop(s);
+    for (const int operand : {0, 1}) {
+      const std::string right = read(s.operands[operand]);
+      out_.line(str(operand == 0 ? weights : tokens, "[", out_.index(s.index), "] = ", right, ";"));
+    }
+    out_.close();
+    out_.line(str(reducerName(*s.target.tensor), "::add(", element(s.target), ", ", weights, ", ",
+                  tokens, ");"));
+  }
+
+  void tileReduce(const Tensor& tensor) {
+    const ProductTile& tile = *tensor.op.tile;
+    out_.line(tensor.contracts()
+                  ? str(reducerName(tensor), "::finish(", variable(tensor), ");")
+                  : str("reduceAlongK<", reducerName(tensor), ", ", tile.lanes, ", ", tile.warps,
+                        ", ", out_.freshName(""), ">(", variable(tensor), ");"));
   }
 
   // The type of the statement's group, whose work is in that header.
@@ -352,6 +395,7 @@ class Printer {
   }
 
   const KernelIr& kernel_;
+  const bool isPart_;
   SourceWriter out_;
   std::vector<bool> written_;  // by buffer
   std::vector<bool> read_;
@@ -360,6 +404,7 @@ class Printer {
   std::string reducers_;     // the objects that work across threads
   std::string definitions_;  // of the combiners
   std::vector<const Combiner*> combiners_;
+  std::set<const Tensor*> products_;
   std::set<std::string> groupHeaders_;
   bool crossesCluster_ = false;
   bool copies_ = false;
@@ -369,11 +414,20 @@ class Printer {
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks) {
   const int threads = kernel.launched(Parallel::ThreadX) * kernel.launched(Parallel::ThreadY);
-  return Printer(kernel).print(str("FUSER_KERNEL(", threads, ", ", minimumBlocks, ") ", name));
+  return Printer(kernel, false).print(kernelHead(name, threads, minimumBlocks));
 }
 
 PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name) {
-  return Printer(kernel).print(str("FUSER_DEVICE void ", name));
+  return Printer(kernel, false).print(str("FUSER_DEVICE void ", name, "(\n    "));
+}
+
+PrintedKernel printPart(const KernelIr& kernel, const std::string& name) {
+  return Printer(kernel, true)
+      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    "));
+}
+
+std::string kernelHead(const std::string& name, int threads, int minimumBlocks) {
+  return str("FUSER_KERNEL(", threads, ", ", minimumBlocks, ") ", name, "(\n    ");
 }
 
 }  // namespace fuser

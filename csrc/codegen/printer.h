@@ -15,10 +15,15 @@ struct PrintedKernel {
   std::vector<Expr> sizes;
   std::vector<int> arguments;     // their positions in Sizes; each is a double, an int64 or a bool
   std::set<std::string> headers;  // the optional ones of device/ that the code needs
+  std::vector<std::string> parameters;  // their declarations
 };
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks);
 // The same as a device function, for a kernel that chooses its arguments. It ignores the grid.
 PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name);
+// The same as a device function, which first takes the number of its block along x.
+PrintedKernel printPart(const KernelIr& kernel, const std::string& name);
+// Up to the first parameter.
+std::string kernelHead(const std::string& name, int threads, int minimumBlocks);
 
 }  // namespace fuser

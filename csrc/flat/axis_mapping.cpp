@@ -18,12 +18,6 @@ const Expr& unknown() {
   return symbol;
 }
 
-Expr volume(const Tensor* tensor) {
-  Expr result = 1;
-  for (const Id* id : tensor->logical) result = result * id->extent;
-  return result;
-}
-
 // The axis that an op cuts or extends. Indices do not pass along it one to one.
 int resizedAxis(const Tensor& tensor) {
   return has(tensor.op.kind, kResizes) ? tensor.op.position : -1;
@@ -60,34 +54,84 @@ Indices consumerIndices(const Tensor& consumer, int operand, Indices mapped) {
 
 AxisMapping::AxisMapping(const std::vector<const Tensor*>& subgraph,
                          const std::function<bool(const Tensor*)>& computed,
-                         const std::vector<const Tensor*>& outputs)
-    : outputs_(outputs) {
+                         const std::vector<const Tensor*>& stored) {
+  std::vector<const Tensor*> reductions;
+  for (const Tensor* tensor : subgraph) {
+    if (tensor->op.kind == OpKind::Reduce && computed(tensor)) reductions.push_back(tensor);
+  }
+  const bool contracts = std::ranges::any_of(reductions, &Tensor::contracts);
+  if (!contracts) outputs_ = reductions;
+  for (const Tensor* tensor : stored) appendUnique(outputs_, tensor);
+  const auto extentOf = [&](const Id* id) {
+    return contracts && id->isReduction() ? 1 : id->extent;
+  };
+  const auto volume = [&](const Tensor* tensor) {
+    Expr result = 1;
+    for (const Id* id : tensor->logical) result = result * extentOf(id);
+    return result;
+  };
+
   for (const Tensor* tensor : subgraph) {
     Indices& mapped = mapped_[tensor];
-    for (const Id* id : tensor->logical) mapped.push_back(id->isBroadcast() ? 0 : unknown());
-    if (!computed(tensor)) continue;
+    for (const Id* id : tensor->logical)
+      mapped.push_back(id->isBroadcast() || (contracts && id->isReduction()) ? 0 : unknown());
+    if (!computed(tensor) || (contracts && tensor->op.kind == OpKind::Reduce)) continue;
     for (const Tensor* operand : tensor->operands) {
       producers_[tensor].push_back(operand);
       consumers_[operand].push_back(tensor);
     }
   }
-  Sizes& sizes = outputs[0]->fusion.sizes;
-  const Tensor* largest = outputs[0];
-  for (const Tensor* output : outputs) {
+  Sizes& sizes = outputs_[0]->fusion.sizes;
+  const Tensor* largest = outputs_[0];
+  for (const Tensor* output : outputs_) {
     if (sizes.isLess(volume(largest), volume(output))) largest = output;
   }
   Indices mapped;
   for (const Id* id : largest->logical) {
-    mapped.push_back(newAxis(id->extent));
+    mapped.push_back(newAxis(extentOf(id)));
     if (!mapped.back().isConstant()) axes_.push_back(mapped.back());
   }
   mapped_[largest] = mapped;
-  if (outputs.size() > 1) propagate(largest);
-  for (const Tensor* output : outputs) guessRest(output);
-  std::erase_if(mapped_, [&](const auto& entry) { return !contains(outputs, entry.first); });
+  if (outputs_.size() > 1) propagate(largest);
+  for (const Tensor* output : outputs_) guessRest(output);
+  if (contracts) addReducedAxes(reductions);
+  std::erase_if(mapped_, [&](const auto& entry) { return !contains(outputs_, entry.first); });
   FUSER_SUPPORTED(count(axes_) <= kMaxAxes, "a tensor has more than ", kMaxAxes, " axes");
   while (refine()) {
   }
+}
+
+// Products over the same extent share an axis, and any other reduction must be one along it, as a
+// norm before them is. A softmax's is its own, since the products inside it keep that axis.
+void AxisMapping::addReducedAxes(const std::vector<const Tensor*>& reductions) {
+  std::unordered_map<Expr, Expr> byExtent;
+  for (const bool contracts : {true, false}) {
+    for (const Tensor* tensor : reductions) {
+      if (tensor->contracts() != contracts) continue;
+      const auto reduced = std::ranges::find_if(tensor->logical, &Id::isReduction);
+      const bool isOne = std::ranges::count_if(tensor->logical, &Id::isReduction) == 1;
+      const bool isShared = tensor->op.contraction != Contraction::SoftmaxMean;
+      if (isOne && isShared && byExtent.contains((*reduced)->extent)) {
+        along_[tensor] = byExtent.at((*reduced)->extent);
+        continue;
+      }
+      FUSER_REFUSE_UNLESS(contracts, "a reduction beside a product runs along another axis");
+      axes_.push_back(along_[tensor] = newAxis((*reduced)->extent));
+      if (isShared) byExtent[(*reduced)->extent] = axes_.back();
+    }
+  }
+}
+
+Indices AxisMapping::of(const Tensor& reduction, Indices at) const {
+  if (!reducesWhereUsed()) return of(&reduction);
+  const Expr& along = along_.at(&reduction);
+  for (const Expr& axis : axes_) {
+    const auto uses = [&](const Expr& index) { return dependsOn(index, axis); };
+    FUSER_REFUSE_UNLESS(!uses(along) || std::ranges::none_of(at, uses),
+                        "every block would need all of a product's result");
+  }
+  at[std::ranges::find_if(reduction.logical, &Id::isReduction) - reduction.logical.begin()] = along;
+  return at;
 }
 
 Expr AxisMapping::newAxis(const Expr& extent) { return Expr::index(str("p", made_++), extent); }
@@ -196,6 +240,7 @@ bool AxisMapping::refine(const std::vector<Expr>& formulas) {
   for (auto& [tensor, mapped] : mapped_) {
     for (Expr& index : mapped) index = substitute(index, axes_, values);
   }
+  for (auto& [tensor, index] : along_) index = substitute(index, axes_, values);
   std::erase(refined, Expr(0));
   axes_ = refined;
   return true;
@@ -205,6 +250,7 @@ void AxisMapping::requireOneToOne() const {
   for (const Tensor* output : outputs_) {
     Indices used;
     for (int i = 0; i < output->rank(); ++i) {
+      if (reducesWhereUsed() && output->logical[i]->isReduction()) continue;
       // The index must be a number written with axes for digits.
       Expr rest = of(output)[i];
       Expr span = 1;

@@ -4,6 +4,9 @@
 // both directions, through every op that keeps an axis whole. If y = x.view(6, 4) is at [p0, p1],
 // x of [24] is at [4 * p0 + p1], and x.view(2, 12) at [p0 / 3, 4 * (p0 % 3) + p1]. Splitting p0 in
 // two axes then removes the division.
+//
+// In a kernel with a contraction no reduction is an output. Each is computed at whatever index it
+// is used, and runs along an axis that the contractions add: so q[d] and q[d + 32] are two sums.
 #pragma once
 
 #include <unordered_map>
@@ -17,14 +20,19 @@ namespace fuser {
 class AxisMapping {
  public:
   // `subgraph` is every tensor that the kernel reads or computes, and `computed` tells those apart.
-  // Throws a Refusal if one of the `outputs` cannot be mapped.
+  // Throws a Refusal if one of those that are `stored`, or a reduction, cannot be mapped.
   AxisMapping(const std::vector<const Tensor*>& subgraph,
               const std::function<bool(const Tensor*)>& computed,
-              const std::vector<const Tensor*>& outputs);
+              const std::vector<const Tensor*>& stored);
 
   const Indices& axes() const { return axes_; }
   // An output's logical indices, those of reduced axes too.
   const Indices& of(const Tensor* output) const { return mapped_.at(output); }
+
+  bool reducesWhereUsed() const { return !along_.empty(); }
+  // The logical indices of a reduction whose result is needed at `at`. Throws a Refusal if it
+  // cannot be had there.
+  Indices of(const Tensor& reduction, Indices at) const;
 
   // Splits in two each axis that an output's index or a formula divides, as `p0 / 3` does. Returns
   // whether there was one.
@@ -33,6 +41,7 @@ class AxisMapping {
   void requireOneToOne() const;
 
  private:
+  void addReducedAxes(const std::vector<const Tensor*>& reductions);
   void propagate(const Tensor* start);
   bool offer(const Tensor* tensor, const Indices& indices);
   void guessRest(const Tensor* output);
@@ -44,6 +53,7 @@ class AxisMapping {
   std::unordered_map<const Tensor*, std::vector<const Tensor*>> producers_;
   std::unordered_map<const Tensor*, std::vector<const Tensor*>> consumers_;
   std::unordered_map<const Tensor*, Indices> mapped_;
+  std::unordered_map<const Tensor*, Expr> along_;  // each reduction's index along its one axis
   Indices axes_;
   int made_ = 0;
 };

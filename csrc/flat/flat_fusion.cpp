@@ -31,6 +31,14 @@ bool FlatFusion::has(OpKind kind) const {
   return std::ranges::any_of(values, [&](const FlatValue& value) { return value.op.kind == kind; });
 }
 
+std::vector<int> FlatFusion::contractions(Contraction kind) const {
+  std::vector<int> found;
+  for (int i = 0; i < count(values); ++i) {
+    if (values[i].op.contraction == kind) found.push_back(i);
+  }
+  return found;
+}
+
 Expr FlatFusion::volume(AxisSet set) const {
   Expr result = 1;
   for (const int axis : members(set)) result = result * extent(axis);

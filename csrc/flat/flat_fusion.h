@@ -69,6 +69,7 @@ struct FlatFusion {
   // Those whose elements meet: in a reduction, a scan or a sort.
   AxisSet reducedAxes() const;
   bool has(OpKind kind) const;
+  std::vector<int> contractions(Contraction kind) const;
   // The axes that lie inside all of these.
   AxisSet inside(AxisSet set) const { return allAxes() & ~(only(std::bit_width(set)) - 1); }
   Expr extent(int axis) const { return axes[axis].limit().value_or(1); }

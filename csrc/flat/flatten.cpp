@@ -204,8 +204,8 @@ class Flattener {
       const int operand = gathers ? (pending.visited + 1) % operands : pending.visited;
       ++pending.visited;
       const bool reduces = tensor->op.kind == OpKind::Reduce;
-      Element element = operandElement(*tensor, operand, reduces ? mapping_.of(tensor) : at);
-      const Expr within = reduces ? 1 : both(mask, element.exists);
+      Element element = operandElement(*tensor, operand, reduces ? mapping_.of(*tensor, at) : at);
+      const Expr within = reduces && !mapping_.reducesWhereUsed() ? 1 : both(mask, element.exists);
       if (within == 0) continue;
       if (gathers && operand == 0) pointAt(*tensor, pending.values, element.indices);
       for (const Expr& index : element.indices) {
@@ -274,6 +274,7 @@ class Flattener {
       case OpKind::Slice:
         return operands[0];  // they have changed only the indices
       case OpKind::Input:
+      case OpKind::Collect:
       case OpKind::Scatter:
       case OpKind::Read:
       case OpKind::Write:
@@ -306,7 +307,7 @@ class Flattener {
   }
 
   int reduction(const Tensor& tensor, const Indices& at, const std::vector<int>& operands) {
-    const Indices& own = mapping_.of(&tensor);
+    const Indices own = mapping_.of(tensor, at);
     FlatValue value{.op = tensor.op, .type = tensor.type, .operands = operands};
     for (int i = 0; i < count(own); ++i) {
       if (tensor.logical[i]->isReduction()) {
@@ -422,12 +423,9 @@ FlatFusion flatten(Fusion& fusion, const std::vector<Store>& stores, const Buffe
                    Budget budget) {
   const std::vector<const Tensor*> subgraph = subgraphOf(stores, bufferOf);
   const auto computed = [&](const Tensor* tensor) { return !bufferOf(tensor); };
-  std::vector<const Tensor*> outputs;
-  for (const Tensor* tensor : subgraph) {
-    if (tensor->op.kind == OpKind::Reduce && computed(tensor)) outputs.push_back(tensor);
-  }
-  for (const Store& store : stores) appendUnique(outputs, store.tensor);
-  AxisMapping mapping(subgraph, computed, outputs);
+  std::vector<const Tensor*> stored;
+  for (const Store& store : stores) appendUnique(stored, store.tensor);
+  AxisMapping mapping(subgraph, computed, stored);
 
   const bool limited = budget == Budget::Limited;
   const int64_t mostUses = limited ? 4 * count(subgraph) + 256 : INT64_MAX;

@@ -10,10 +10,17 @@ void runFlatPasses(FlatFusion& flat, const Device& device) {
     pass(flat);
     verifyIfStrict(flat, name);
   };
+  const bool multiplies = !flat.contractions(Contraction::Product).empty();
+  const bool attends = !flat.contractions(Contraction::SoftmaxMean).empty();
+  if (multiplies && !attends) {
+    requireSafeWrites(flat);  // while each buffer has its one store
+    run("pairRows", pairRows);
+  }
   if (optimizationEnabled("merge_branches")) run("mergeBranches", mergeBranches);
   run("arrangeAxes", arrangeAxes);
   if (optimizationEnabled("share_divisors")) run("shareDivisors", shareDivisors);
-  requireSafeWrites(flat);
+  if (!multiplies || attends) requireSafeWrites(flat);
+  if (multiplies || attends) return;
   run("tileForReuse", [&](FlatFusion& same) { tileForReuse(same, device.cacheBytes); });
 }
 

@@ -26,4 +26,7 @@ void shareDivisors(FlatFusion& flat);
 // table whose rows are gathered or scattered is likewise taken a few columns at a time.
 void tileForReuse(FlatFusion& flat, int64_t cacheBytes);
 
+// Splits the axes of a product where masks change, and unrolls one along which its sums repeat.
+void pairRows(FlatFusion& flat);
+
 }  // namespace fuser

@@ -68,7 +68,8 @@ class Verifier {
     const AxisSet used = checkUses(value.operands, number_, op.symbols, {op.expr, op.condition});
     const AxisSet own = value.axes | value.reduced;
     require((own & ~flat_.allAxes()) == 0, "has an axis that the kernel lacks");
-    require((used & ~own) == 0, "varies along an axis that it does not list");
+    require((used & ~own) == 0 || op.kind == OpKind::Collect,
+            "varies along an axis that it does not list");
     require((value.axes & value.reduced) == 0, "keeps an axis that it reduces");
     require(value.reduced == 0 || op.kind == OpKind::Reduce, "reduces, but is no reduction");
     require(std::popcount(value.ordered & value.axes) == (has(op.kind, kOrdered) ? 1 : 0),
@@ -112,7 +113,13 @@ class Verifier {
       case OpKind::CheckIndex:
       case OpKind::Copy:
         return first(1) == type;
+      case OpKind::Collect:
+        return first(1) == Type(type.dtype, Tuple::Fragment);
       case OpKind::Reduce: {
+        if (op.contraction != Contraction::None && value.operands.size() == 2) {
+          return first(2) == DType::Float && typeOf(value.operands[1]) == DType::Float &&
+                 type == Type(DType::Float, op.tile ? Tuple::Fragment : Tuple::None);
+        }
         // It takes elements, each with its position if it yields one, or else partial results.
         const bool merges = !value.operands.empty() && !isElement(value.operands[0]);
         const Type from = first(type.tuple == Tuple::Indexed && !merges ? 2 : 1);

@@ -21,6 +21,7 @@ constexpr OpKindInfo kKinds[] = {
     {OpKind::Reduce, "reduce", kFlat},
     {OpKind::Scan, "scan", kFlat | kOrdered},
     {OpKind::Sort, "sort", kFlat | kOrdered},
+    {OpKind::Collect, "collect", kFlat},
     {OpKind::Copy, "copy", kAnyView | kRearranges | kFlat},
     {OpKind::Permute, "permute", kAnyView | kRearranges},
     {OpKind::Unsqueeze, "unsqueeze", kAnyView | kRearranges},
@@ -84,6 +85,8 @@ std::string toString(const Op& op) {
     case OpKind::Math:
       return std::string(info(op.math).name);
     case OpKind::Reduce:
+      if (op.contraction != Contraction::None)
+        return op.contraction == Contraction::Product ? "product" : "softmax_mean";
       return std::string(info(op.reducer).name);
     case OpKind::Scan:
       return str(op.reverse ? "reverse_" : "", op.exclusive ? "exclusive_" : "", "scan<",
@@ -100,6 +103,7 @@ std::string toString(const Op& op) {
     case OpKind::Cat:
       return str(kind, "<", op.position, ">");
     case OpKind::Iota:
+    case OpKind::Collect:
     case OpKind::CheckIndex:
     case OpKind::Read:
     case OpKind::Write:

@@ -34,6 +34,7 @@ enum class OpKind : uint8_t {
   // Integers in ascending order along the axis at `position`, those where `condition` fails last.
   // If `value` is above 0, only that many are defined.
   Sort,
+  Collect,  // the element `expr` of the tile that a block's threads have summed in the operand
   Copy,
   Permute,
   Unsqueeze,
@@ -102,6 +103,29 @@ const StoreModeInfo& info(StoreMode mode);
 bool canStore(StoreMode mode, Type type);
 bool storesVectors(StoreMode mode, Type type);
 
+// What a Reduce makes of two operands, `a` and `b`. It is computed at whatever index it is used.
+enum class Contraction : uint8_t {
+  None,
+  Product,  // sum(a * b). Both hold values of the dtype `source`.
+  // sum(softmax(a) * b). If every `a` is -inf that is NaN, or 0 if `value` is true.
+  SoftmaxMean
+};
+
+// How a block's threads share a tile of a product: see codegen/device/product.cuh.
+struct ProductTile {
+  bool usesMma = false;
+  int lanes = 0;  // of a warp, that lie along K. Its other lanes have other rows.
+  int warps = 0;  // all along K
+  int rows = 0;   // of the weight, in each thread
+  int slots = 0;  // tokens in each thread
+  int tokens = 0;
+
+  int threads() const { return 32 * warps; }
+  int across() const { return 32 / lanes; }
+  int tileRows() const { return across() * rows; }
+  int sharedBytes() const { return warps * tokens * tileRows() * 4; }
+};
+
 struct Combiner;
 
 // What is computed, apart from the operands. A kind uses only the fields that its comment names.
@@ -110,6 +134,10 @@ struct Op {
   Math math = Math::Add;
   Reducer reducer = Reducer::Sum;
   std::shared_ptr<const Combiner> combiner;  // of a Scan, in place of its reducer
+  Contraction contraction = Contraction::None;
+  // Of a Reduce that the product scheduler has laid out. It then spans the threads along K too, and
+  // leaves out the elements where `condition` fails.
+  std::shared_ptr<const ProductTile> tile;
   bool reverse = false;
   bool exclusive = false;  // of a Scan: each result leaves its own element out
   StoreMode mode = StoreMode::Set;

@@ -230,6 +230,16 @@ Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes) {
   return result;
 }
 
+Tensor* contract(Op op, Tensor* a, Tensor* b) {
+  Tensor* pairs = math(Math::Mul, {a, b});
+  const int axis = pairs->rank() - 1;
+  if (isEmpty(pairs) || pairs->extent(axis) == 1) return reduce(Reducer::Sum, pairs, {axis});
+  op.kind = OpKind::Reduce;
+  Tensor* result = a->fusion.make(DType::Float, std::move(op), {a, b}, pairs->shape());
+  result->logical[axis]->kind = IdKind::Reduction;
+  return result;
+}
+
 Tensor* field(Tensor* tuple, int position) {
   const Tuple kind = tuple->type.tuple;
   FUSER_CHECK(kind != Tuple::None && position >= 0 && position < info(kind).fields,

@@ -47,6 +47,9 @@ Tensor* checkIndex(Tensor* index, const Expr& extent);
 // tuple. ArgMax and ArgMin count positions row-major over the reduced axes.
 Tensor* reduce(Reducer reducer, Tensor* tensor, const std::vector<int>& axes);
 Tensor* field(Tensor* tuple, int position);
+// Over the last axis of two float32 tensors of one rank, which broadcast along the others. `op` has
+// the contraction and its settings.
+Tensor* contract(Op op, Tensor* a, Tensor* b);
 
 // ---- Scans and sorts. Their axis must be longer than 1.
 

@@ -59,6 +59,7 @@ class Tensor {
   std::string name() const;
   // False for inputs, constants and arguments, which are there without being computed.
   bool hasLoops() const { return !has(op.kind, kLeaf); }
+  bool contracts() const { return op.contraction != Contraction::None; }
   // Every ID in any domain or transform, in order of creation.
   Domain allIds() const;
   // How many of its loops some producer shares.

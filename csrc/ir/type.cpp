@@ -44,6 +44,7 @@ constexpr TupleInfo kTuples[] = {
     {Tuple::Moments, "moments of ", "MomentsOf", 3},
     {Tuple::MaxSum, "max and sum of ", "MaxSumOf", 2},
     {Tuple::Indexed, "indexed ", "IndexedOf", 2},
+    {Tuple::Fragment, "fragment of ", "FragmentOf", 4},
     {Tuple::Single, "single ", "SingleOf", 2},
     {Tuple::Pair, "pair of ", "PairOf", 3},
     {Tuple::Triple, "triple of ", "TripleOf", 4},

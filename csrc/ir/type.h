@@ -55,9 +55,10 @@ std::optional<DType> findDType(std::string_view name);
 // `Field` ops take apart, so that every op has exactly one output.
 enum class Tuple : uint8_t {
   None,
-  Moments,  // mean, sum of squared deviations, count
-  MaxSum,   // maximum, sum of exp(x - maximum)
-  Indexed,  // value, int64 position
+  Moments,   // mean, sum of squared deviations, count
+  MaxSum,    // maximum, sum of exp(x - maximum)
+  Indexed,   // value, int64 position
+  Fragment,  // a lane's share of the sums of one mma
   // What a Combiner takes: so many fields, and one more that is 0 if they stand for no element.
   Single,
   Pair,

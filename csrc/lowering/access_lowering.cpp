@@ -45,6 +45,10 @@ AccessLowering::AccessLowering(const LoopPromotion& promotion, Indexer& indexer,
     Allocation& allocation = kernel.allocations[tensor];
     allocation.elements = (storage_[tensor] = storageOf(*tensor)).elements;
     const int64_t bytes = allocation.elements * byteSize(tensor->type);
+    if (tensor->op.tile && tensor->contracts()) {
+      allocation.sharedOffset = kernel.sharedBytes;
+      kernel.sharedBytes += tensor->op.tile->sharedBytes();
+    }
     if (tensor->memory == Memory::Shared) {
       allocation.sharedOffset = kernel.sharedBytes;
       kernel.sharedBytes += roundUp(bytes, kVectorBytes);
@@ -141,6 +145,7 @@ TensorIndex AccessLowering::target(const Tensor& tensor, const Expr& predicate,
     access.condition =
         both(predicate, substitute(tensor.op.condition, tensor.op.symbols, symbolValues));
   } else if (tensor.op.kind == OpKind::Reduce) {
+    access.condition = substitute(tensor.op.condition, tensor.op.symbols, symbolValues);
     // An element that is past the end, or visited again, must not count. A whole row that is past
     // the end may: nobody reads its result.
     for (const Expr& clause : clauses(both(predicate, position.first))) {
@@ -242,6 +247,8 @@ std::vector<Statement> AccessLowering::assign(const Tensor& tensor, const Expr& 
   if (op.kind == OpKind::Read) {
     assignment.operands = {
         {tensor.operands[0], formula(op.expr), both(predicate, formula(op.condition))}};
+  } else if (op.kind == OpKind::Collect) {
+    assignment.formulas = {formula(op.expr)};
   } else if (op.kind == OpKind::Gather) {
     const Tensor& source = *tensor.operands[0];
     FUSER_CHECK(!source.hasLoops(), tensor.name(), " gathers from ", source.name(),

@@ -38,20 +38,23 @@ struct Statement {
     AssignVector,  // an Assign for each `index` below `extent`, stored or accumulated at once
     Prefetch,      // of the operand
     GroupReduce,   // each of `operands`, across `group`
+    TileReduce,    // the operand, across the threads along K of its `op.tile`
     GroupScan,     // the registers of `target`, across `group`, in runs of `extent` elements
     GroupSort,     // likewise
     KeepPacked,    // `target`
     WaitCopies,
     Barrier,
-    ClusterWait
+    ClusterWait,
+    StartNextKernel,
+    WaitForPreviousKernel
   };
   enum class Unroll : uint8_t { Never, Some, Always };
 
   Kind kind = Kind::Assign;
   TensorIndex target;
   std::vector<TensorIndex> operands;
-  // Pad and Cat: whether each operand has the element. Iota: the value. CheckIndex: the extent, and
-  // whether to check. Scan: whether it takes in its last operand.
+  // Pad and Cat: whether each operand has the element. Iota: the value. Collect: the element.
+  // CheckIndex: the extent, and whether to check. Scan: whether it takes in its last operand.
   std::vector<Expr> formulas;
   Expr index;
   Expr extent;
@@ -82,6 +85,7 @@ struct KernelIr {
   };
   std::map<Parallel, Hardware> hardware;
   int64_t sharedBytes = 0;
+  bool isDependent = false;  // it overlaps the kernels before and after it
   bool wideIndices = false;  // 64 bits, not 32
 
   int launched(Parallel parallel) const {

@@ -47,7 +47,8 @@ bool needsWideIndices(const Fusion& fusion) {
 }
 
 bool waitsForOthers(const Statement& statement) {
-  return contains(std::array{Kind::GroupReduce, Kind::GroupScan, Kind::GroupSort, Kind::Barrier},
+  return contains(std::array{Kind::GroupReduce, Kind::TileReduce, Kind::GroupScan, Kind::GroupSort,
+                             Kind::Barrier},
                   statement.kind);
 }
 
@@ -260,6 +261,7 @@ class Lowering {
       return kernel_.allocations.at(tensor).elements == 1;
     };
     for (const Tensor* tensor : tensors) {
+      if (tensor->op.tile) result.push_back({.kind = Kind::TileReduce, .operands = {{tensor}}});
       const ThreadGroup group =
           tensor->op.kind == OpKind::Reduce ? accesses_.groupOf(*tensor) : ThreadGroup{};
       if (group == ThreadGroup{}) continue;

@@ -28,9 +28,10 @@ Widening widen(const Statement& assignment, const Expr& element, const KernelIr&
   const TensorIndex& target = assignment.target;
   const Tensor& tensor = *target.tensor;
   if (tensor.op.kind == OpKind::Reduce) {
-    const bool takesVectors = info(tensor.op.reducer).takesVectors &&
-                              tensor.operands[0]->type.tuple == Tuple::None &&
-                              !dependsOn(target.index, element);
+    const bool takesVectors =
+        tensor.type.tuple == Tuple::Fragment ||
+        (info(tensor.op.reducer).takesVectors && tensor.operands[0]->type.tuple == Tuple::None &&
+         !dependsOn(target.index, element));
     return {takesVectors ? static_cast<int>(element.range().high + 1) : 1, false, true};
   }
   if (!storesVectors(tensor.op.mode, tensor.type)) return {};
@@ -91,6 +92,10 @@ Statement substitute(Statement statement, const Expr& symbol, const Expr& value)
     replace(access.condition);
   }
   std::ranges::for_each(statement.formulas, replace);
+  replace(statement.condition);
+  for (auto* branch : {&statement.body, &statement.otherwise}) {
+    for (Statement& inner : *branch) inner = substitute(std::move(inner), symbol, value);
+  }
   return statement;
 }
 

@@ -34,7 +34,7 @@ bool sameValue(Tensor* a, Tensor* b) {
 }
 
 bool reduces(const Tensor* tensor, Reducer reducer, Tensor* operand, const std::vector<int>& axes) {
-  return tensor->op.kind == OpKind::Reduce && tensor->op.reducer == reducer &&
+  return isPlainReduction(*tensor) && tensor->op.reducer == reducer &&
          sameValue(tensor->operands[0], operand) && reducedAxes(*tensor) == axes;
 }
 
@@ -90,7 +90,7 @@ void mergeReductions(Fusion& fusion, const Device& device) {
   const std::vector<std::vector<int>> orders = naturalOrders(fusion);
   Replacements replacements;
   for (Tensor* sum : fusion.sorted()) {
-    if (sum->op.kind != OpKind::Reduce || sum->op.reducer != Reducer::Sum) continue;
+    if (!isPlainReduction(*sum) || sum->op.reducer != Reducer::Sum) continue;
     const std::vector<int>& order = orders[sum->number];
     if (fitsInBlock(*sum, order, device)) continue;  // two passes cost less arithmetic
     const std::vector<int> axes = reducedAxes(*sum);

@@ -6,6 +6,7 @@ namespace fuser {
 
 void runPasses(Fusion& fusion, const Device& device) {
   if (optimizationEnabled("move_repeats")) moveRepeats(fusion);
+  mergeSoftmaxProducts(fusion);
   splitMoments(fusion, device);
   if (optimizationEnabled("merge_reductions")) mergeReductions(fusion, device);
   reduceParts(fusion);
@@ -18,6 +19,10 @@ std::vector<int> reducedAxes(const Tensor& tensor) {
     if (tensor.logical[i]->isReduction()) axes.push_back(i);
   }
   return axes;
+}
+
+bool isPlainReduction(const Tensor& tensor) {
+  return tensor.op.kind == OpKind::Reduce && !tensor.contracts();
 }
 
 ReducedExtents reducedExtents(const Tensor& reduction, const std::vector<int>& order) {

@@ -23,6 +23,9 @@ void runPasses(Fusion& fusion, const Device& device);
 // copies apart: sin(repeat(x)) becomes repeat(sin(x)).
 void moveRepeats(Fusion& fusion);
 
+// Makes one reduction of a softmax and the product that it weights, as in attention.
+void mergeSoftmaxProducts(Fusion& fusion);
+
 // Computes a mean and a variance in two passes, where a block can hold what they reduce.
 void splitMoments(Fusion& fusion, const Device& device);
 
@@ -41,6 +44,8 @@ void unrollWindows(Fusion& fusion);
 // ---- What the passes and the segmenter ask about tensors
 
 std::vector<int> reducedAxes(const Tensor& tensor);
+// Whether it is a reduction, and no contraction.
+bool isPlainReduction(const Tensor& tensor);
 
 // How many elements are reduced together, and how many of those lie side by side in this order.
 struct ReducedExtents {

@@ -42,7 +42,7 @@ Tensor* reduceEachPart(const Tensor& reduction, int axis, int parts) {
 void reduceParts(Fusion& fusion) {
   std::unordered_map<const Tensor*, Tensor*> replacements;
   for (const Tensor* reduction : fusion.sorted()) {
-    if (reduction->op.kind != OpKind::Reduce || reduction->type.tuple != Tuple::None) continue;
+    if (!isPlainReduction(*reduction) || reduction->type.tuple != Tuple::None) continue;
     for (int axis = 0; axis < reduction->rank(); ++axis) {
       if (reduction->extent(axis) == 1) continue;
       const Tensor* joined = catAlong(reduction->operands[0], axis);

@@ -74,7 +74,7 @@ void unrollWindows(Fusion& fusion) {
   std::unordered_map<const Tensor*, Tensor*> replacements;
   for (const Tensor* tensor : sorted) {
     const std::optional<Math> combine = info(tensor->op.reducer).combine;
-    if (tensor->op.kind != OpKind::Reduce || !combine) continue;
+    if (!isPlainReduction(*tensor) || !combine) continue;
     const auto [size, run, span] = reducedExtents(*tensor, orders[tensor->number]);
     const bool isWindow =
         run != size && isWithin(size, kLargestWindow) && isWithin(run, kLongestRun);

@@ -47,6 +47,7 @@ OpTable::OpTable() {
       {.name = "scan", .addOps = addScanOps, .reduces = true, .isOnlyForFx = true},
       {.name = "sort", .addOps = addSortOps, .reduces = true, .isOnlyForFx = true},
       {.name = "scatter", .addOps = addScatterOps, .reduces = true, .isOnlyForFx = true},
+      {.name = "product", .addOps = addProductOps, .reduces = true, .isOnlyForFx = true},
       {"softmax", addSoftmaxOps, kReduces},
       {"normalization", addNormalizationOps, kReduces},
       {"loss", addLossOps, kReduces},

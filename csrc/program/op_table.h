@@ -121,6 +121,7 @@ void addIndexingOps(OpTable& table);
 void addLossOps(OpTable& table);
 void addNormalizationOps(OpTable& table);
 void addPointwiseOps(OpTable& table);
+void addProductOps(OpTable& table);
 void addRandomOps(OpTable& table);
 void addReductionOps(OpTable& table);
 void addResizeOps(OpTable& table);

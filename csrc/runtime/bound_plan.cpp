@@ -142,7 +142,8 @@ class Bound final : public BoundPlan {
     for (int i = 0; i < count(kernel.buffers); ++i) {
       const int index = kernel.buffers[i];
       regions.push_back(
-          {pointers[index], static_cast<size_t>(buffers_[index].bytes), kernel.writes[i]});
+          {pointers[index], static_cast<size_t>(buffers_[index].bytes), kernel.writes[i],
+           plan_->buffers[index].role == Buffer::Role::Input && buffers_[index].writers == 0});
       if (!kernel.writes[i] || buffers_[index].writers > 1 ||
           std::ranges::count(pointers, pointers[index]) > 1 ||
           plan_->buffers[index].role == Buffer::Role::Input)

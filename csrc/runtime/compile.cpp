@@ -3,6 +3,7 @@
 #include "codegen/printer.h"
 #include "flat/overwriting.h"
 #include "id_model/validator.h"
+#include "lowering/dependent_launch.h"
 #include "lowering/lower.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
@@ -15,6 +16,15 @@ namespace fuser {
 namespace {
 
 constexpr size_t kLongestName = 80;
+
+std::vector<int> statementsOf(const ScheduledKernel& kernel) {
+  std::vector<int> statements = fuser::statementsOf(*kernel.fusion);
+  for (const ScheduledKernel& sibling : kernel.siblings) {
+    for (const int statement : statementsOf(sibling)) appendUnique(statements, statement);
+  }
+  std::ranges::sort(statements);
+  return statements;
+}
 
 // Pairs each result that one store makes with an input of its size that the same kernel is the last
 // to read, as the gradient of the logits is with the logits.
@@ -30,6 +40,7 @@ std::map<int, int> findReusable(const std::vector<Segment>& segments,
   }
   std::map<int, int> reusable;
   for (const Segment& piece : segments) {
+    if (piece.isSibling) continue;  // the others of its launch may still be reading
     for (const FlatStore& store : piece.flat.stores) {
       const Buffer& result = buffers[store.buffer];
       if (result.role != Buffer::Role::Output || stores[store.buffer] != 1) continue;
@@ -54,6 +65,52 @@ void compileAll(std::vector<PlannedKernel>& kernels, const Target& target) {
   for (const PlannedKernel& kernel : kernels) sources.push_back(kernel.source);
   const auto compiled = compileKernels(sources, target);
   for (int i = 0; i < count(kernels); ++i) kernels[i].kernel = compiled[i];
+}
+
+PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name,
+                       const Device& device, bool isAlone) {
+  const Fusion& fusion = *scheduled.fusion;
+  debugPrint("schedule", [&] { return str(scheduled.scheduler, "\n", toString(fusion)); });
+  if (debugEnabled("validate")) validateGraphs(fusion);
+  KernelIr lowered = lower(fusion, device);
+  if (scheduled.isDependent) overlapWithNeighbours(lowered);
+  PrintedKernel printed =
+      isAlone ? printKernel(lowered, name, scheduled.minimumBlocks) : printPart(lowered, name);
+  debugPrint("cuda", [&] { return printed.code; });
+
+  std::vector<bool> writes(fusion.buffers.size());
+  for (const Store& store : fusion.stores) writes[store.layout.buffer] = true;
+  const int cluster = lowered.launched(Parallel::Cluster);
+  return {.source = {.name = name,
+                     .code = std::move(printed.code),
+                     .threadsX = lowered.launched(Parallel::ThreadX),
+                     .threadsY = lowered.launched(Parallel::ThreadY),
+                     .clusterBlocks = cluster,
+                     .sharedBytes = static_cast<int>(lowered.sharedBytes),
+                     .headers = std::move(printed.headers)},
+          .buffers = scheduled.buffers,
+          .writes = writes,
+          .sizes = printed.sizes,
+          .arguments = printed.arguments,
+          .parameters = std::move(printed.parameters),
+          .blocksX = lowered.hardware.at(Parallel::BlockX).launched * cluster,
+          .blocksY = lowered.hardware.at(Parallel::BlockY).launched,
+          .scheduler = scheduled.scheduler,
+          .statements = statementsOf(scheduled),
+          .cuts = {scheduled.cut},
+          .bytesMoved = scheduled.bytesMoved};
+}
+
+// Only kernels as short as those around a small product gain from it.
+bool overlapsLaunches(const std::vector<Segment>& segments, const Device& device) {
+  const auto multiplies = [](const Segment& piece) { return piece.proposal.siblingThreads > 0; };
+  return device.architecture >= kDependentLaunchArchitecture && segments.size() > 1 &&
+         std::ranges::any_of(segments, multiplies) && optimizationEnabled("dependent_launch");
+}
+
+void markSteadyBuffers(Fusion& fusion) {
+  for (Buffer& buffer : fusion.buffers) buffer.isSteady = buffer.role == Buffer::Role::Input;
+  for (const Store& store : fusion.stores) fusion.buffers[store.layout.buffer].isSteady = false;
 }
 
 }  // namespace
@@ -85,33 +142,11 @@ std::vector<int> statementsOf(const Fusion& fusion) {
 
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device) {
-  const Fusion& fusion = *scheduled.fusion;
-  debugPrint("schedule", [&] { return str(scheduled.scheduler, "\n", toString(fusion)); });
-  if (debugEnabled("validate")) validateGraphs(fusion);
-  const KernelIr lowered = lower(fusion, device);
-  PrintedKernel printed = printKernel(lowered, name, scheduled.minimumBlocks);
-  debugPrint("cuda", [&] { return printed.code; });
-
-  std::vector<bool> writes(fusion.buffers.size());
-  for (const Store& store : fusion.stores) writes[store.layout.buffer] = true;
-  const int cluster = lowered.launched(Parallel::Cluster);
-  return {.source = {.name = name,
-                     .code = std::move(printed.code),
-                     .threadsX = lowered.launched(Parallel::ThreadX),
-                     .threadsY = lowered.launched(Parallel::ThreadY),
-                     .clusterBlocks = cluster,
-                     .sharedBytes = static_cast<int>(lowered.sharedBytes),
-                     .headers = std::move(printed.headers)},
-          .buffers = scheduled.buffers,
-          .writes = writes,
-          .sizes = printed.sizes,
-          .arguments = printed.arguments,
-          .blocksX = lowered.hardware.at(Parallel::BlockX).launched * cluster,
-          .blocksY = lowered.hardware.at(Parallel::BlockY).launched,
-          .scheduler = scheduled.scheduler,
-          .statements = statementsOf(fusion),
-          .cuts = {scheduled.cut},
-          .bytesMoved = scheduled.bytesMoved};
+  if (scheduled.siblings.empty()) return planPart(scheduled, name, device, /*isAlone=*/true);
+  std::vector<PlannedKernel> parts = {planPart(scheduled, "run", device, /*isAlone=*/false)};
+  for (const ScheduledKernel& sibling : scheduled.siblings)
+    parts.push_back(planPart(sibling, "run", device, /*isAlone=*/false));
+  return joinParts(parts, name, scheduled.minimumBlocks);
 }
 
 ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Device& device,
@@ -122,16 +157,27 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
 
   ScheduledKernels schedules;
   const std::vector<Segment> segments = segment(fusion, device);
+  const bool overlaps = overlapsLaunches(segments, device);
+  markSteadyBuffers(fusion);
+  std::vector<std::vector<std::string>> cuts;
   for (const Segment& piece : segments) {
     debugPrint("segments",
                [&] { return str(toString(piece.flat), "cuts: ", join(piece.cuts, "; "), "\n"); });
-    const size_t first = plan.kernels.size();
+    const size_t first = schedules.size();
     for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
-      const std::string name = kernelName(program, statementsOf(*scheduled.fusion));
-      plan.kernels.push_back(planKernel(scheduled, name, device));
-      schedules.push_back(std::move(scheduled));
+      scheduled.isDependent = overlaps;
+      if (!piece.isSibling)
+        cuts.push_back(schedules.size() == first ? piece.cuts : std::vector{scheduled.cut});
+      (piece.isSibling ? schedules.back().siblings : schedules).push_back(std::move(scheduled));
     }
-    plan.kernels[first].cuts = piece.cuts;
+  }
+  for (int i = 0; i < count(schedules); ++i) {
+    plan.kernels.push_back(
+        planKernel(schedules[i], kernelName(program, statementsOf(schedules[i])), device));
+    plan.kernels[i].cuts = cuts[i];
+    // The first is an ordinary launch, so all that wrote the inputs is over before any kernel
+    // starts.
+    plan.kernels[i].source.isDependent = overlaps && i > 0;
   }
   plan.buffers = fusion.buffers;
   plan.reusable = findReusable(segments, plan.buffers);
@@ -150,7 +196,8 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
       int& blocks = schedules[i].minimumBlocks;
       if (plan.kernels[i].kernel->spillBytes() == 0 || blocks == 1) continue;
       blocks = fewerBlocks(blocks);
-      plan.kernels[i].source = planKernel(schedules[i], plan.kernels[i].source.name, device).source;
+      KernelSource& source = plan.kernels[i].source;
+      source.code = planKernel(schedules[i], source.name, device).source.code;
       again = true;
     }
     if (again) compileAll(plan.kernels, target);

@@ -50,6 +50,7 @@ static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56);
 // Each function returns 0 on success.
 struct Driver {
   int (*init)(unsigned flags);
+  int (*driverGetVersion)(int* version);
   int (*getErrorString)(int result, const char** text);
   int (*deviceGet)(int* device, int ordinal);
   int (*deviceGetName)(char* name, int length, int device);
@@ -76,6 +77,7 @@ Driver openDriver() {
                 "). Install NVIDIA's driver, release 525 or later.");
   Driver api{};
   bindSymbol(library, "cuInit", api.init);
+  bindSymbol(library, "cuDriverGetVersion", api.driverGetVersion);
   bindSymbol(library, "cuGetErrorString", api.getErrorString);
   bindSymbol(library, "cuDeviceGet", api.deviceGet);
   bindSymbol(library, "cuDeviceGetName", api.deviceGetName);
@@ -102,6 +104,14 @@ void check(int result, std::string_view action, std::string_view subject) {
   if (result == 0) return;
   throw std::runtime_error(
       str("CUDA could not ", action, ' ', subject, ": ", driver().explain(result)));
+}
+
+// Before CUDA 12.3 no CUDA graph can hold one. In an ordinary launch the kernel's wait does
+// nothing.
+bool capturesDependentLaunch() {
+  int version = 0;
+  check(driver().driverGetVersion(&version), "tell", "its version");
+  return version >= 12030;
 }
 
 int findDevice(int ordinal) {
@@ -193,7 +203,7 @@ GpuFunction::GpuFunction(const KernelSource& source, const std::string& cubin, i
       threadsY_(source.threadsY),
       clusterBlocks_(source.clusterBlocks),
       sharedBytes_(source.sharedBytes),
-      isDependent_(source.isDependent),
+      isDependent_(source.isDependent && capturesDependentLaunch()),
       wideParameters_(source.wideParameters) {
   const Driver& api = driver();
   check(api.devicePrimaryCtxRetain(&context_, findDevice(ordinal)), "open", "the GPU's context");

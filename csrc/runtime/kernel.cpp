@@ -55,8 +55,8 @@ void checkSource(const KernelSource& source, const Device& device) {
   FUSER_ASSERT(source.sharedBytes >= 0 && source.sharedBytes <= device.sharedBytesPerBlock,
                source.name, " has ", source.sharedBytes, " bytes of shared memory, but ",
                device.name, " allows ", device.sharedBytesPerBlock);
-  FUSER_ASSERT(!source.isDependent || device.architecture >= 90, source.name,
-               " needs dependent launch, which ", device.name, " lacks");
+  FUSER_ASSERT(!source.isDependent || device.architecture >= kDependentLaunchArchitecture,
+               source.name, " needs dependent launch, which ", device.name, " lacks");
 }
 
 KernelPointer makeKernel(const KernelSource& source, const Target& target) {

@@ -64,6 +64,7 @@ struct MemoryRegion {
   const void* data = nullptr;
   size_t bytes = 0;
   bool writable = false;
+  bool isSteady = false;  // no kernel that may still be running writes it
 };
 
 struct Launch {

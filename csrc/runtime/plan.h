@@ -14,10 +14,11 @@ namespace fuser {
 struct PlannedKernel {
   KernelSource source;
   std::shared_ptr<const Kernel> kernel;
-  std::vector<int> buffers;    // the plan's, in the order of the parameters
-  std::vector<bool> writes;    // for each of those
-  std::vector<Expr> sizes;     // the parameters that follow
-  std::vector<int> arguments;  // and the last ones
+  std::vector<int> buffers;             // the plan's, in the order of the parameters
+  std::vector<bool> writes;             // for each of those
+  std::vector<Expr> sizes;              // the parameters that follow
+  std::vector<int> arguments;           // and the last ones
+  std::vector<std::string> parameters;  // their declarations
   Expr blocksX;
   Expr blocksY;
 
@@ -44,6 +45,10 @@ std::string kernelName(const Program& program, const std::vector<int>& statement
 // Lowers and prints a scheduled fusion. It is not compiled yet.
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device);
+
+// One launch of parts that were printed as device functions. They have one size of block.
+PlannedKernel joinParts(const std::vector<PlannedKernel>& parts, const std::string& name,
+                        int minimumBlocks);
 
 // From a fusion as it was translated to CUDA source: fills in the plan's buffers and kernels, and
 // returns the schedule of each kernel.

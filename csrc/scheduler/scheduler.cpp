@@ -7,6 +7,8 @@ namespace fuser {
 // The schedulers, in the order in which they are asked. The list both declares and collects them.
 // clang-format off
 #define FUSER_SCHEDULERS     \
+  proposeAttention,          \
+  proposeProduct,            \
   proposeTranspose,          \
   proposePointwise,          \
   proposeRows,               \
@@ -30,6 +32,8 @@ Proposal propose(const FlatFusion& flat, const Device& device, SecondKernel seco
       const bool isFinal = offer->isFinal;
       if (!best || offer->cost < best->cost) best = std::move(offer);
       if (isFinal) break;
+    } catch (const Veto&) {
+      throw;
     } catch (const Refusal& error) {
       if (refusal.empty()) refusal = error.what();
     }

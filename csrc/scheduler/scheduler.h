@@ -21,7 +21,9 @@ struct ScheduledKernel {
   std::vector<int> buffers;  // for each of the fusion's, the one that it is in the whole program
   int minimumBlocks = 0;     // that should fit on a multiprocessor at once; 0 leaves it open
   Expr bytesMoved;
-  std::string cut;  // for each but the first of a proposal, why it is a kernel of its own
+  bool isDependent = false;  // it is part of a chain of dependent launches
+  std::string cut;           // for each but the first of a proposal, why it is a kernel of its own
+  std::vector<ScheduledKernel> siblings;  // that run in its launch, each on blocks of its own
 };
 
 using ScheduledKernels = std::vector<ScheduledKernel>;
@@ -36,6 +38,8 @@ struct Proposal {
   double cost = 0;
   std::function<ScheduledKernels(const FlatFusion&)> schedule;
   bool isFinal = false;  // no scheduler later in the list is asked
+  // Above 0, it is one kernel with blocks of that size along x alone, and may share its launch.
+  int siblingThreads = 0;
 };
 
 enum class SecondKernel : uint8_t { Allowed, Forbidden };

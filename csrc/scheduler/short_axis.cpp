@@ -5,8 +5,7 @@
 // and what is left is a kernel of rows.
 #include <algorithm>
 
-#include "flat/passes.h"
-#include "flat/value_builder.h"
+#include "flat/reindex.h"
 #include "scheduler/scheduler.h"
 #include "support/containers.h"
 
@@ -15,34 +14,6 @@ namespace {
 
 constexpr int64_t kLongestShortAxis = 4;
 constexpr int64_t kShortestRow = 32;
-
-FlatFusion unrollInnermost(const FlatFusion& old) {
-  const int axis = count(old.axes) - 1;
-  FlatFusion flat{.source = old.source, .axes = old.axes};
-  ValueBuilder builder(flat);
-  for (int64_t position = 0; position < old.extent(axis).constant(); ++position) {
-    const auto fix = [&](Expr& expr) { expr = substitute(expr, {old.axes[axis]}, {position}); };
-    std::vector<int> renumbered;
-    for (FlatValue value : old.values) {
-      for (int& operand : value.operands) operand = renumbered[operand];
-      fix(value.op.expr);
-      fix(value.op.condition);
-      value.axes &= ~only(axis);
-      builder.statement = value.statement;
-      renumbered.push_back(builder.add(std::move(value)));
-    }
-    for (FlatStore store : old.stores) {
-      if (position > 0 && (store.axes & only(axis)) == 0) continue;
-      store.renumber([&](int i) { return renumbered[i]; });
-      fix(store.address);
-      fix(store.mask);
-      store.axes &= ~only(axis);
-      flat.stores.push_back(std::move(store));
-    }
-  }
-  flat.axes.pop_back();
-  return flat;
-}
 
 }  // namespace
 
@@ -54,7 +25,8 @@ std::optional<Proposal> proposeShortAxis(const FlatFusion& flat, const Device& d
       flat.estimate(only(axis - 1)) < kShortestRow) {
     return std::nullopt;
   }
-  const auto rows = std::make_shared<FlatFusion>(unrollInnermost(flat));
+  const auto rows = std::make_shared<FlatFusion>(unrollAxis(flat, axis));
+  rows->axes.pop_back();
   const Proposal proposal = propose(*rows, device, second);
   return Proposal{proposal.cost, [=](const FlatFusion&) { return proposal.schedule(*rows); }};
 }

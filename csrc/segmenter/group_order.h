@@ -15,6 +15,7 @@ class GroupOrder {
   // Those that have not been merged away.
   std::vector<int> groups() const;
   const std::vector<int>& pointsOf(int group) const { return members_[group]; }  // sorted
+  int groupOf(int point) const { return groupOf_[point]; }
   std::vector<int> predecessors(int group) const;
   // These groups, with every one on a path between two of them. Sorted.
   std::vector<int> closure(std::vector<int> groups) const;

@@ -56,6 +56,33 @@ bool computes(const Tensor& tensor) { return tensor.hasLoops() && !has(tensor.op
 // Whether storing its operand would be at least as good.
 bool passesThrough(const Tensor& tensor) { return isView(tensor.op.kind) || widens(tensor); }
 
+// The slices of columns that a product's result is cut in, after pointwise math that nothing else
+// reads, or none. The search ends at a tensor that is `taken`.
+std::vector<Tensor*> partsOfResult(const Tensor& product,
+                                   const std::vector<std::vector<Tensor*>>& consumers,
+                                   const std::function<bool(const Tensor*)>& taken) {
+  const Expr elements = fuser::product(product.shape());
+  const Tensor* whole = &product;
+  for (; consumers[whole->number].size() == 1; whole = consumers[whole->number][0]) {
+    const Tensor& next = *consumers[whole->number][0];
+    const OpKind kind = next.op.kind;
+    const bool keepsOrder = kind == OpKind::Math || kind == OpKind::Cast ||
+                            (has(kind, kRearranges) && kind != OpKind::Permute);
+    if (taken(whole) || !keepsOrder || fuser::product(next.shape()) != elements) return {};
+  }
+  const std::vector<Tensor*>& parts = consumers[whole->number];
+  if (taken(whole)) return {};
+  Expr sliced = 0;
+  for (const Tensor* part : parts) {
+    if (part->op.kind != OpKind::Slice) return {};
+    const Shape shape = whole->shape();
+    const Expr inside = fuser::product(Shape(shape.begin() + part->op.position, shape.end()));
+    if (!exactQuotient(product.extent(product.rank() - 2), inside)) return {};
+    sliced = sliced + fuser::product(part->shape());
+  }
+  return sliced == elements ? parts : std::vector<Tensor*>();
+}
+
 class PointFinder {
  public:
   explicit PointFinder(Fusion& fusion) : fusion_(fusion) {}
@@ -88,6 +115,9 @@ class PointFinder {
     orders_ = naturalOrders(fusion_);
     formulas_.resize(fusion_.tensorCount());
     materialization_.stored.resize(fusion_.tensorCount());
+    for (Tensor* tensor : tensors) {
+      if (tensor->op.contraction == Contraction::Product) addProduct(*tensor);
+    }
     const std::vector<Reuse> reuse = findReuse(tensors);
     for (Tensor* tensor : tensors) visit(*tensor, reuse[tensor->number]);
     addWrites();
@@ -169,6 +199,25 @@ class PointFinder {
     });
   }
 
+  // Every block of a product needs all of its smaller operand, so that is a point. Its result is
+  // one too, unless it is only cut in parts, as for queries, keys and values: then those are.
+  void addProduct(const Tensor& product) {
+    const Tensor* smaller =
+        product.operands[bytes(*product.operands[0]) > bytes(*product.operands[1]) ? 1 : 0];
+    while (passesThrough(*smaller) && smaller->op.kind != OpKind::Slice)
+      smaller = smaller->operands[0];
+    const Tensor* source = smaller;
+    while (passesThrough(*source)) source = source->operands[0];
+    if (source->hasLoops()) forced_.insert(smaller);
+
+    const std::vector<Tensor*> parts =
+        partsOfResult(product, consumers_, [&](const Tensor* tensor) {
+          return results_.contains(tensor) || !afterProducts_.insert(tensor).second;
+        });
+    forced_.insert(parts.begin(), parts.end());
+    if (!parts.empty()) inParts_.insert(&product);
+  }
+
   std::vector<Reuse> findReuse(const std::vector<Tensor*>& tensors) const {
     std::vector<Reuse> reuse(fusion_.tensorCount());
     for (auto next = tensors.rbegin(); next != tensors.rend(); ++next) {
@@ -225,11 +274,13 @@ class PointFinder {
     } else {
       addTemporary(tensor);
     }
-    const bool small = kind == OpKind::Reduce || (formula.followsReduction && reuse != Reuse::Once);
+    const bool small =
+        isPlainReduction(tensor) || (formula.followsReduction && reuse != Reuse::Once);
     formula = {.followsReduction = small, .sources = {{&tensor, bytes(tensor)}}};
   }
 
   bool isPoint(const Tensor& tensor, const Formula& formula, Reuse reuse) const {
+    if (inParts_.contains(&tensor)) return false;
     if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
       return true;
     // Of a scan's tuple, only the fields that are used are worth storing.
@@ -355,6 +406,8 @@ class PointFinder {
   std::unordered_map<const Tensor*, std::vector<Layout>> results_;
   std::unordered_set<const Tensor*> stored_;  // as the fusion came
   std::unordered_set<const Tensor*> forced_;
+  std::unordered_set<const Tensor*> inParts_;        // products
+  std::unordered_set<const Tensor*> afterProducts_;  // no formula may take in two of those
   std::vector<Store> writes_;
   std::vector<std::vector<Tensor*>> consumers_;
   std::vector<std::vector<int>> orders_;

@@ -38,18 +38,23 @@ class Segmenter {
   }
 
   std::vector<Segment> run() {
+    while (mergeRound(epilogues())) {
+    }
     while (mergeRound(neighbours())) {
     }
     while (mergeRound(smallAndAlike())) {
     }
+    for (const int group : order_.groups()) recomputeInProducts(group);
+    for (const int group : order_.groups()) explainCuts(group);
+    const std::map<int, std::vector<int>> launches = joinSiblings();
     std::vector<Segment> segments;
     for (const int group : order_.groups()) {
-      segments.push_back(std::move(segments_[group]));
-      for (const int other : order_.predecessors(group)) {
-        const auto trial = trials_.find({std::min(group, other), std::max(group, other)});
-        const bool explained = trial != trials_.end() && !trial->second.refusal.empty();
-        appendUnique(segments.back().cuts,
-                     explained ? trial->second.refusal : "another kernel must run between them");
+      const auto found = launches.find(group);
+      const size_t first = segments.size();
+      for (const int part : found == launches.end() ? std::vector{group} : found->second) {
+        if (recomputed_.contains(part)) continue;
+        segments_[part].isSibling = segments.size() > first;
+        segments.push_back(std::move(segments_[part]));
       }
     }
     return segments;
@@ -63,8 +68,12 @@ class Segmenter {
     std::string refusal;
   };
 
-  Segment evaluate(const std::vector<int>& points, Budget budget) {
-    const auto inside = [&](int point) { return std::ranges::binary_search(points, point); };
+  // The points in `unstored` are computed too, but never stored.
+  Segment evaluate(const std::vector<int>& points, Budget budget,
+                   const std::vector<int>& unstored = {}) {
+    const auto inside = [&](int point) {
+      return std::ranges::binary_search(points, point) || contains(unstored, point);
+    };
     std::vector<Store> stores;
     for (const int index : points) {
       const MaterializationPoint& point = materialization_.points[index];
@@ -118,6 +127,111 @@ class Segmenter {
     return trial;
   }
 
+  bool multiplies(int group) const {
+    return !segments_[group].flat.contractions(Contraction::Product).empty();
+  }
+
+  std::vector<int> readersOf(int group) const {
+    std::set<int> groups;
+    for (const int point : order_.pointsOf(group)) {
+      for (const int reader : readers_[point]) groups.insert(order_.groupOf(reader));
+    }
+    groups.erase(group);
+    return {groups.begin(), groups.end()};
+  }
+
+  // Each product with each of its readers, and with all of them, since then it need not be stored.
+  Pairs epilogues() const {
+    Pairs candidates;
+    for (const int group : order_.groups()) {
+      if (!multiplies(group)) continue;
+      std::vector<int> all = readersOf(group);
+      for (const int reader : all)
+        candidates.insert({std::min(group, reader), std::max(group, reader)});
+      all.insert(std::ranges::upper_bound(all, group), group);
+      if (all.size() > 2 && count(all) <= kMostAtOnce) candidates.insert(all);
+    }
+    return candidates;
+  }
+
+  // A norm that the products for queries, keys and values all read cannot merge with any one of
+  // them.
+  void recomputeInProducts(int group) {
+    const std::vector<int> readers = readersOf(group);
+    const std::vector<int>& points = order_.pointsOf(group);
+    const auto isWritten = [&](int buffer) {
+      return std::ranges::any_of(fusion_.stores,
+                                 [&](const Store& store) { return store.layout.buffer == buffer; });
+    };
+    const auto mustStay = [&](int index) {
+      const MaterializationPoint& point = materialization_.points[index];
+      return !point.results.empty() || std::ranges::any_of(point.inputs, isWritten);
+    };
+    const auto canTake = [&](int reader) {
+      return multiplies(reader) && !recomputing_.contains(reader);
+    };
+    if (readers.size() < 2 || multiplies(group) || !std::ranges::all_of(readers, canTake) ||
+        std::ranges::any_of(points, mustStay)) {
+      return;
+    }
+    std::vector<Segment> larger;
+    double gain = segments_[group].proposal.cost;
+    try {
+      for (const int reader : readers) {
+        larger.push_back(evaluate(order_.pointsOf(reader), Budget::Limited, points));
+        gain += segments_[reader].proposal.cost - larger.back().proposal.cost;
+      }
+    } catch (const Refusal&) {
+      return;
+    }
+    if (gain <= 0) return;
+    for (int i = 0; i < count(readers); ++i) segments_[readers[i]] = std::move(larger[i]);
+    recomputed_.insert(group);
+    recomputing_.insert(readers.begin(), readers.end());
+  }
+
+  // Products that read the same tensor, and not each other, become one group, whose parts this
+  // gives.
+  std::map<int, std::vector<int>> joinSiblings() {
+    std::map<std::pair<int, int>, std::vector<int>> readers;  // by buffer and size of block
+    for (const int group : order_.groups()) {
+      const Segment& piece = segments_[group];
+      if (piece.proposal.siblingThreads == 0) continue;
+      const AxisSet reduced = piece.flat.reducedAxes();
+      for (const FlatValue& load : piece.flat.values) {
+        if (load.buffer >= 0 && (load.axes & reduced) != 0)
+          appendUnique(readers[{load.buffer, piece.proposal.siblingThreads}], group);
+      }
+    }
+    std::map<int, std::vector<int>> launches;
+    for (const auto& [key, groups] : readers) {
+      std::vector<int> parts;
+      for (const int group : groups) {
+        if (order_.pointsOf(group).empty() || count(parts) == kMostAtOnce) continue;
+        std::vector<int> more = parts;
+        more.insert(std::ranges::upper_bound(more, group), group);
+        const auto follows = [&](int part) { return overlap(order_.predecessors(part), more); };
+        if (std::ranges::none_of(more, follows) && order_.closure(more) == more) parts = more;
+      }
+      if (parts.size() < 2) continue;
+      order_.merge(parts);
+      launches[count(segments_)] = parts;
+      segments_.emplace_back();
+    }
+    return launches;
+  }
+
+  void explainCuts(int group) {
+    for (const int other : order_.predecessors(group)) {
+      const auto trial = trials_.find({std::min(group, other), std::max(group, other)});
+      const bool explained = trial != trials_.end() && !trial->second.refusal.empty();
+      appendUnique(segments_[group].cuts, recomputed_.contains(other)
+                                              ? "every block would need all of its operand"
+                                          : explained ? trial->second.refusal
+                                                      : "another kernel must run between them");
+    }
+  }
+
   Pairs neighbours() const {
     const std::vector<int> alive = order_.groups();
     Pairs pairs;
@@ -151,8 +265,8 @@ class Segmenter {
     Pairs pairs;
     std::unordered_map<Expr, int> last;  // by size
     for (const int group : order_.groups()) {
-      const auto& [flat, proposal, cuts] = segments_[group];
-      if (proposal.cost > kSmallKernel * launchCost(device_)) continue;
+      const FlatFusion& flat = segments_[group].flat;
+      if (segments_[group].proposal.cost > kSmallKernel * launchCost(device_)) continue;
       const Expr size = flat.volume(flat.allAxes());
       const int other = std::exchange(last.try_emplace(size, group).first->second, group);
       if (other != group) pairs.insert({std::min(group, other), std::max(group, other)});
@@ -200,6 +314,9 @@ class Segmenter {
   GroupOrder order_;
   std::vector<Segment> segments_;  // by group
   std::map<std::vector<int>, Trial> trials_;
+  std::set<int>
+      recomputed_;  // groups that need no kernel, since each of their readers computes them
+  std::set<int> recomputing_;  // those readers
 };
 
 }  // namespace

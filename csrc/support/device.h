@@ -9,6 +9,7 @@ namespace fuser {
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
 constexpr int kOldestArchitecture = 80;
+constexpr int kDependentLaunchArchitecture = 90;
 
 // The defaults describe an H100 SXM.
 struct Device {

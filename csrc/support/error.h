@@ -27,6 +27,11 @@ struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A scheduler's refusal of a fusion that only it can judge. No other is asked.
+struct Veto : Refusal {
+  using Refusal::Refusal;
+};
+
 // A fault of ours.
 struct InternalError : std::logic_error {
   using std::logic_error::logic_error;
@@ -42,5 +47,6 @@ struct InternalError : std::logic_error {
 #define FUSER_CHECK(condition, ...) FUSER_REQUIRE(::fuser::UserError, condition, __VA_ARGS__)
 #define FUSER_SUPPORTED(condition, ...) FUSER_REQUIRE(::fuser::Unsupported, condition, __VA_ARGS__)
 #define FUSER_REFUSE_UNLESS(condition, ...) FUSER_REQUIRE(::fuser::Refusal, condition, __VA_ARGS__)
+#define FUSER_VETO_UNLESS(condition, ...) FUSER_REQUIRE(::fuser::Veto, condition, __VA_ARGS__)
 #define FUSER_ASSERT(condition, ...) \
   FUSER_REQUIRE(::fuser::InternalError, condition, __func__, ": ", __VA_ARGS__)

@@ -19,9 +19,10 @@ namespace {
 constexpr std::array<std::string_view, 8> kStages = {"program", "ir",   "segments", "schedule",
                                                      "ids",     "cuda", "launch",   "validate"};
 
-constexpr std::array<std::string_view, 10> kOptimizations = {
-    "move_repeats", "ending_repeat",   "merge_reductions", "merge_branches", "share_divisors",
-    "tile_columns", "transposed_rows", "unroll_pairs",     "channels_last",  "lists"};
+constexpr auto kOptimizations = std::to_array<std::string_view>(
+    {"move_repeats", "ending_repeat", "merge_reductions", "merge_branches", "share_divisors",
+     "tile_columns", "transposed_rows", "unroll_pairs", "channels_last", "lists",
+     "dependent_launch"});
 constexpr std::array<std::string_view, 6> kSwitchValues = {"1", "true", "on", "0", "false", "off"};
 
 void warnUnlessValid(const char* variable, std::string_view value,

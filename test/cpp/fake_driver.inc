@@ -13,6 +13,7 @@ static int sharedLimit = 48 << 10;
 static CUcontext primary(int device) { return reinterpret_cast<CUcontext>(100L + device); }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = 12030, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "refused", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return *device = ordinal, ordinal < 4 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;

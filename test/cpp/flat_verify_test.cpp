@@ -51,7 +51,7 @@ v1: float32\[row\] = sum\(v0\) over \[column\]
 v2: float32\[row, column\] = divide\(v0, v1\)
 v3: int64\[row\] = read<row>\(\) from buffer 1
 store v1\[row\] to buffer 2 at row
-add v2\[row, column\] to buffer 3 at .*8 \* picked.* if .*column.* with v3 as picked
+add_to v2\[row, column\] to buffer 3 at .*8 \* picked.* if .*column.* with v3 as picked
 )"));
 }
 
@@ -117,8 +117,9 @@ TEST_F(FlatVerify, Stores) {
               [](auto& f) { f.stores[1].indices = {kSum}; });
   expectFault("store 1 has a formula with an unknown index",
               [](auto& f) { f.stores[1].symbols = {Expr::index("other", 2)}; });
-  expectFault("store 1 adds a type that has no atomic",
-              [&](auto& f) { f.stores[1].buffer = buffer(16, DType::Half); });
+  expectFault("store 1 updates a type that has no atomic", [&](auto& f) {
+    f.stores[1].buffer = buffer(16, DType::Half), f.stores[1].mode = StoreMode::Max;
+  });
 }
 
 TEST_F(FlatVerify, StrictModeNamesThePass) {

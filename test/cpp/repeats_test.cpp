@@ -154,7 +154,8 @@ TEST_P(SavedMath, OfACatWithItself) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Without, SavedMath,
-                         testing::Values(std::pair("nothing", 1), std::pair("ending_repeat", 2),
+                         testing::Values(std::pair("tile_columns", 1),
+                                         std::pair("ending_repeat", 2),
                                          std::pair("move_repeats", 2)));
 
 TEST_F(Repeats, ASplitCancelsAgainstACat) {

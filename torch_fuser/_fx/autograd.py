@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -189,7 +190,11 @@ class Compilation:
         options, is_inference = self._options, self._returned is None
         self._adjust_metadata()
         with _our_work(options):
-            history = rewrite(gm, options) if is_inference else History(gm, options)
+            history = (
+                rewrite(gm, replace(options, is_inference=True))
+                if is_inference
+                else History(gm, options)
+            )
             fused = fuse_graph(gm, options, history)
             run = self._finish(fused, gm, "inference" if is_inference else "forward")
             recipe, counters = recipe_of(run), find_shared_counters(gm.graph, self._returned)

@@ -21,6 +21,7 @@ from torch_fuser._fx.decompose.max_pooling import rewrite_max_pooling
 from torch_fuser._fx.decompose.random import rewrite_random_ops
 from torch_fuser._fx.decompose.resampling import rewrite_linear_gradients, rewrite_windows
 from torch_fuser._fx.decompose.scatters import rewrite_scatters
+from torch_fuser._fx.decompose.small_products import take_small_products
 from torch_fuser._fx.decompose.sorted_sums import rewrite_sorted_sums
 from torch_fuser._fx.decompose.strided import rewrite_strided
 from torch_fuser._fx.execute.check_passes import History
@@ -74,6 +75,7 @@ REWRITES = [
     Pass(rewrite_sorted_sums),
     Pass(rewrite_associative_scans),
     Pass(split_lists),
+    Pass(take_small_products),
     Pass(decompose),
     Pass(name_dtypes),  # for what PyTorch's decompositions left unnamed
     Pass(rewrite_strided),

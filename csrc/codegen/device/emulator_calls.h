@@ -21,6 +21,10 @@ struct EmulatorCalls {
   void (*syncThreads)(int line);
   unsigned (*shuffle)(unsigned lanes, unsigned word, int keptBits, int flippedBits);
 
+  void (*waitForPreviousKernel)();
+  // Each lane gives that many words, and gets those of all the lanes, 8 words apart.
+  const unsigned* (*shareInWarp)(const unsigned* words, int count);
+
   void (*clusterArrive)();
   void (*clusterWait)();
   void (*mbarrierInit)(void* mbarrier);

@@ -301,6 +301,27 @@ inline uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int width
   return emulator->shuffle(lanes, word, ~(width - 1), source);
 }
 
+template <bool IsHalf>
+inline void mma(float* sums, const uint32_t* a, const uint32_t* b) {
+  const uint32_t own[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  const uint32_t* words = emulator->shareInWarp(own, 6);
+  const uint32_t lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
+  const auto element = [&](uint32_t group, int word, int k) {
+    const uint32_t bits = words[(4 * group + k % 8 / 2) * 8 + word] >> k % 2 * 16 & 0xffff;
+    return IsHalf ? unpackHalf(bits) : bitCast<float>(bits << 16);
+  };
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k)
+      sums[i] +=
+          element(lane / 4, k / 8 * 2 + i / 2, k) * element(lane % 4 * 2 + i % 2, 4 + k / 8, k);
+  }
+}
+
+// ---- Dependent launch
+
+inline void startNextKernel() {}
+inline void waitForPreviousKernel() { emulator->waitForPreviousKernel(); }
+
 // ---- Clusters
 
 inline void clusterArrive() { emulator->clusterArrive(); }

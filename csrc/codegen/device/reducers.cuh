@@ -14,6 +14,8 @@ struct Sum {
   static FUSER_DEVICE void add(T& state, Given<T> other) {
     state = ::add(state, other);
   }
+  // Of a product.
+  static FUSER_DEVICE void add(float& state, float a, float b) { state = fmaf(a, b, state); }
 };
 
 struct Prod {

@@ -10,8 +10,8 @@ namespace fuser::emulator {
 
 GlobalMemory::GlobalMemory(std::span<const MemoryRegion> regions, WrittenBytes& written) {
   for (const MemoryRegion& region : regions) {
-    Buffer& buffer = buffers_.emplace_back(
-        Buffer{reinterpret_cast<uintptr_t>(region.data), region.bytes, region.writable});
+    Buffer& buffer = buffers_.emplace_back(Buffer{reinterpret_cast<uintptr_t>(region.data),
+                                                  region.bytes, region.writable, region.isSteady});
     auto tracked = written.upper_bound(buffer.start);
     if (tracked == written.begin()) continue;
     auto& [start, marks] = *--tracked;
@@ -21,14 +21,15 @@ GlobalMemory::GlobalMemory(std::span<const MemoryRegion> regions, WrittenBytes& 
   }
 }
 
-void GlobalMemory::checkRead(const void* address, int bytes, int alignment) {
-  const uint8_t* written = check(false, address, bytes, alignment);
+void GlobalMemory::checkRead(const void* address, int bytes, int alignment, bool isEarly) {
+  const uint8_t* written = check(false, address, bytes, alignment, isEarly);
   FUSER_EXPECT(written == nullptr || std::memchr(written, 0, bytes) == nullptr,
                describe(false, address, bytes), ", which are unwritten");
 }
 
-void GlobalMemory::checkWrite(const void* address, int bytes, int alignment) {
-  if (uint8_t* written = check(true, address, bytes, alignment)) std::memset(written, 1, bytes);
+void GlobalMemory::checkWrite(const void* address, int bytes, int alignment, bool isEarly) {
+  if (uint8_t* written = check(true, address, bytes, alignment, isEarly))
+    std::memset(written, 1, bytes);
 }
 
 const GlobalMemory::Buffer* GlobalMemory::find(uintptr_t address, int bytes, bool writing) const {
@@ -55,13 +56,16 @@ std::string GlobalMemory::describe(bool writing, const void* address, int bytes)
   return str(writing ? "writes " : "reads ", bytes, " bytes at ", place);
 }
 
-uint8_t* GlobalMemory::check(bool writing, const void* address, int bytes, int alignment) const {
+uint8_t* GlobalMemory::check(bool writing, const void* address, int bytes, int alignment,
+                             bool isEarly) const {
   const auto at = reinterpret_cast<uintptr_t>(address);
   const Buffer* buffer = find(at, bytes, writing);
   FUSER_EXPECT(buffer != nullptr, describe(writing, address, bytes),
                find(at, bytes, false) != nullptr ? ", which is read-only" : ", out of bounds");
   FUSER_EXPECT((at & (alignment - 1)) == 0, describe(writing, address, bytes),
                ", misaligned: the address must be a multiple of ", alignment);
+  FUSER_EXPECT(!isEarly || (buffer->isSteady && !writing), describe(writing, address, bytes),
+               " before it has waited for the kernel before");
   return buffer->written == nullptr ? nullptr : buffer->written + (at - buffer->start);
 }
 

@@ -18,15 +18,16 @@ class GlobalMemory {
  public:
   GlobalMemory(std::span<const MemoryRegion> regions, WrittenBytes& written);
 
-  // Both throw a Finding, or allow the access.
-  void checkRead(const void* address, int bytes, int alignment);
-  void checkWrite(const void* address, int bytes, int alignment);
+  // Both throw a Finding, or allow the access. `isEarly` says that the kernel before may still run.
+  void checkRead(const void* address, int bytes, int alignment, bool isEarly);
+  void checkWrite(const void* address, int bytes, int alignment, bool isEarly);
 
  private:
   struct Buffer {
     uintptr_t start = 0;
     size_t bytes = 0;
     bool writable = false;
+    bool isSteady = false;
     uint8_t* written = nullptr;  // null if all of it is
   };
 
@@ -34,7 +35,7 @@ class GlobalMemory {
   // "reads 4 bytes at offset 40 of buffer 2 (32 bytes)", by the nearest buffer.
   std::string describe(bool writing, const void* address, int bytes) const;
   // The marks of the accessed bytes, or null.
-  uint8_t* check(bool writing, const void* address, int bytes, int alignment) const;
+  uint8_t* check(bool writing, const void* address, int bytes, int alignment, bool isEarly) const;
 
   std::vector<Buffer> buffers_;
 };

@@ -28,14 +28,16 @@ struct Thread {
   Status status = Status::Ready;
   bool arrivedAtCluster = false;
   bool waitedForCluster = false;
+  bool mayBeEarly = false;                    // the kernel before may still be running
   std::vector<std::pair<void*, int>> copies;  // in flight
 };
 
 using Waiters = std::vector<Thread*>;
 
 struct Warp {
+  static constexpr int kLaneWords = 8;
   // Shuffles alternate between two sets, as a fast lane may begin the next before all have read.
-  std::array<std::array<uint32_t, kWarpSize>, 2> words{};
+  std::array<std::array<uint32_t, size_t{kWarpSize} * kLaneWords>, 2> words{};
   int current = 0;
   Waiters waiters;
 };
@@ -104,6 +106,8 @@ class Machine {
     bind<&Machine::failIndexCheck>(calls_.failIndexCheck);
     bind<&Machine::syncThreads>(calls_.syncThreads);
     bind<&Machine::shuffle>(calls_.shuffle);
+    bind<&Machine::shareInWarp>(calls_.shareInWarp);
+    bind<&Machine::waitForPreviousKernel>(calls_.waitForPreviousKernel);
     bind<&Machine::clusterArrive>(calls_.clusterArrive);
     bind<&Machine::clusterWait>(calls_.clusterWait);
     bind<&Machine::mbarrierInit>(calls_.mbarrierInit);
@@ -161,6 +165,7 @@ class Machine {
     arrivedThreads_ = 0;
     for (Thread& thread : threads_) {
       thread.arrivedAtCluster = thread.waitedForCluster = false;
+      thread.mayBeEarly = kernel_.isDependent;
       step(thread);
       // Woken threads go first, so that few stacks are in use at once.
       while (!ready_.empty()) {
@@ -184,6 +189,7 @@ class Machine {
     if (failure_) std::rethrow_exception(failure_);
     if (!ended) return;
     thread.status = Status::Ended;
+    FUSER_EXPECT(!thread.mayBeEarly, "ends without waiting for the kernel before");
     FUSER_EXPECT(thread.copies.empty(), "ends without waiting for its asynchronous copies");
     if (--thread.block->liveThreads > 0) return;
     for (const auto& [address, mbarrier] : thread.block->mbarriers) {
@@ -229,7 +235,7 @@ class Machine {
     if (SharedMemory::owns(address)) {
       shared().read(current_->number, value, address, bytes, alignment);
     } else {
-      global_.checkRead(address, bytes, alignment);
+      global_.checkRead(address, bytes, alignment, current_->mayBeEarly);
       std::memcpy(value, address, bytes);
     }
   }
@@ -238,7 +244,7 @@ class Machine {
     if (SharedMemory::owns(address)) {
       shared().write(current_->number, address, value, bytes, alignment);
     } else {
-      global_.checkWrite(address, bytes, alignment);
+      global_.checkWrite(address, bytes, alignment, current_->mayBeEarly);
       std::memcpy(address, value, bytes);
     }
   }
@@ -252,7 +258,7 @@ class Machine {
   }
 
   void cpAsync(void* to, const void* from, int bytes) {
-    global_.checkRead(from, bytes, bytes);
+    global_.checkRead(from, bytes, bytes, current_->mayBeEarly);
     shared().cpAsync(current_->number, to, from, bytes);
     current_->copies.emplace_back(to, bytes);
   }
@@ -291,17 +297,25 @@ class Machine {
     const int source = (lane & keptBits) ^ flippedBits;
     FUSER_EXPECT(lanes == ~0U >> (kWarpSize - width) && source < width, "shuffles from lane ",
                  source, " with the mask ", lanes, " in a warp of ", width, " lanes");
+    return shareInWarp(&word, 1)[ptrdiff_t{source} * Warp::kLaneWords];
+  }
+
+  const unsigned* shareInWarp(const unsigned* own, int ownCount) {
+    const int lane = current_->number % kWarpSize;
+    const int width = std::min(kWarpSize, blockThreads_ - (current_->number - lane));
     Warp& warp = current_->block->warps[current_->number / kWarpSize];
     auto& words = warp.words[warp.current];
-    words[lane] = word;
+    std::copy_n(own, ownCount, words.begin() + ptrdiff_t{lane} * Warp::kLaneWords);
     if (count(warp.waiters) + 1 < width) {
       wait(warp.waiters, Status::AtShuffle);
     } else {
       warp.current ^= 1;
       wake(warp.waiters);
     }
-    return words[source];
+    return words.data();
   }
+
+  void waitForPreviousKernel() { current_->mayBeEarly = false; }
 
   // ---- Clusters
 

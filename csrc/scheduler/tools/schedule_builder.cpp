@@ -86,6 +86,8 @@ ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler)
       continue;
     }
     op.symbols.insert(op.symbols.begin(), flat.axes.begin(), flat.axes.end());
+    for (int axis = 0; op.kind == OpKind::Collect && axis < count(flat.axes); ++axis)
+      op.axes.push_back((value.axes & only(axis)) != 0 ? axis : -1);
     values_.push_back(make(value.type, op, operands, value.axes, value.reduced));
   }
   fusion().statement = -1;

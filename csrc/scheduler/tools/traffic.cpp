@@ -204,6 +204,8 @@ int64_t residentThreads(const Device& device) {
   return int64_t{device.multiprocessors} * device.threadsPerMultiprocessor;
 }
 
+double arithmeticCost(double instructions) { return instructions / kInstructionsPerByte; }
+
 // About 2 µs on an H100.
 double launchCost(const Device& device) {
   return 24.0 * static_cast<double>(residentThreads(device));

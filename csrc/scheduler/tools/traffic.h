@@ -61,6 +61,8 @@ bool isRepeatedReduction(const FlatFusion& flat, const FlatValue& value);
 // Whether it gathers or scatters rows that are whole vectors. One index then serves a vector.
 bool movesWholeRows(const FlatFusion& flat, int vector);
 double launchCost(const Device& device);
+// The time of so many instructions, counted for each thread, as Proposal counts it.
+double arithmeticCost(double instructions);
 // The threads that the whole GPU holds at once.
 int64_t residentThreads(const Device& device);
 // How many times `each` fits in `budget`, and at least once.

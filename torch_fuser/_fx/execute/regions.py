@@ -10,7 +10,13 @@ from torch.fx import Graph, Node
 
 from torch_fuser._fx.decompose.random import UNIFORM
 from torch_fuser._fx.graph.buffers import has_effects, is_written
-from torch_fuser._fx.graph.fusibility import DTYPES, in_table, is_reduction, refusal
+from torch_fuser._fx.graph.fusibility import (
+    DTYPES,
+    in_table,
+    is_reduction,
+    library_refusal,
+    refusal,
+)
 from torch_fuser._fx.graph.nodes import (
     COSTLY_OPS,
     aten,
@@ -175,7 +181,7 @@ class _Builder:
         name = str(node.target) if is_op else getattr(node.target, "__name__", str(node.target))
         if node.target in _SCALAR_OPS and not results:
             name = f"scalar.{_SCALAR_OPS[node.target]}"
-        reason = refusal(node, self.options)
+        reason = refusal(node, self.options) or library_refusal(node)
         is_write = node.target is aten.copy_.default and not node.users
         is_read = "empty" in name and any(in_table(reader.target) for reader in readers(node))
         if "empty" in name and (is_written(node) or not is_read):

@@ -24,6 +24,7 @@ from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
 DTYPES = frozenset(getattr(torch, name) for name in native.supported_dtypes())
+SMALL_PRODUCT = "small_product"  # a key of a node's meta
 
 
 @functools.cache
@@ -33,11 +34,13 @@ def _table() -> dict[str, dict[str, Any]]:
 
 
 def in_table(target: Any) -> bool:
-    return isinstance(target, OpOverload) and str(target) in _table()
+    """Whether kernels take the op at any size. A product must be marked SMALL_PRODUCT."""
+    return family_of(target) not in ("", "product")
 
 
 def family_of(target: Any) -> str:
-    return str(_table()[str(target)]["family"]) if in_table(target) else ""
+    is_listed = isinstance(target, OpOverload) and str(target) in _table()
+    return str(_table()[str(target)]["family"]) if is_listed else ""
 
 
 def is_reduction(node: Node) -> bool:
@@ -103,6 +106,12 @@ def refusal(node: Node, options: Options) -> str:
     return device_refusal(device, options) or _family_refusal(node)
 
 
+def library_refusal(node: Node) -> str:
+    """Why cuBLAS keeps this node, if it is a product."""
+    is_kept = family_of(node.target) == "product" and SMALL_PRODUCT not in node.meta
+    return "kernels take only products of a few tokens, in inference" if is_kept else ""
+
+
 def device_refusal(device: torch.device, options: Options) -> str:
     if options.offline and device.type in ("cuda", "cpu", "meta"):
         return ""
@@ -116,4 +125,4 @@ def device_refusal(device: torch.device, options: Options) -> str:
 def is_fusible(node: Node, options: Options) -> bool:
     if node.target is operator.getitem:
         return is_fusible(node.all_input_nodes[0], options)
-    return in_table(node.target) and not refusal(node, options)
+    return (in_table(node.target) or SMALL_PRODUCT in node.meta) and not refusal(node, options)

@@ -84,7 +84,7 @@ def split_biases(rewriter: Rewriter) -> None:
         elif node.target is aten.convolution_backward.default:
             wanted = argument(node, "output_mask")
             function = _convolution_backward_then_sum if wanted[2] and any(wanted[:2]) else None
-        if function is not None and not refusal(node, options):
+        if function is not None and not refusal(node, options) and not is_fusible(node, options):
             rewriter.replace(node, rewriter.call(node, function, *node.args))
 
 
@@ -138,6 +138,8 @@ def pad_products(rewriter: Rewriter) -> None:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         if value(node).dtype not in HALF_DTYPES or refusal(node, rewriter.options):
+            continue
+        if is_fusible(node, rewriter.options):
             continue
         *bias, a, b = node.args
         sides = (*value(a).shape, value(b).shape[1])

@@ -1,0 +1,156 @@
+// A block's tile of a product: weight[rows, K] times x[tokens, K].
+//
+// All its warps lie along K, and so do `Lanes` neighbouring lanes of each. The other lanes,
+// `across`, have other rows. A thread adds one fragment at a time: 4 elements along K, of two rows
+// and of one token. Any order along K will do that both operands share, so a plain vector load
+// makes fragments.
+
+template <class T>
+struct FragmentOf {
+  T sums[4];
+};
+
+// Each warp's sums meet in shared memory, at the byte `Offset`, and are added in a fixed order.
+template <int Lanes, int Warps, int Rows, int Tokens, int Offset>
+struct ProductTile {
+  static constexpr int kTileRows = 32 / Lanes * Rows;
+
+  template <class State>
+  static FUSER_DEVICE State identity() {
+    return {};
+  }
+
+  // Of the element token * kTileRows + row.
+  static FUSER_DEVICE float collect(int element) {
+    float sum = load(sharedMemory<float>(Offset) + element);
+    FUSER_UNROLL for (int warp = 1; warp < Warps; ++warp) sum +=
+        load(sharedMemory<float>(Offset) + warp * Tokens * kTileRows + element);
+    return sum;
+  }
+
+ protected:
+  static FUSER_DEVICE float ofPartner(float value, int distance) {
+    return bitCast<float>(shuffleXor(~0u, bitCast<uint32_t>(value), distance));
+  }
+
+  // `row` counts this thread's own.
+  static FUSER_DEVICE void deposit(uint32_t token, uint32_t row, float sum) {
+    const uint32_t warp = threadIdx.x / 32, across = threadIdx.x % 32 / Lanes;
+    if (token < Tokens)
+      store(sharedMemory<float>(Offset) + (warp * Tokens + token) * kTileRows + across * Rows + row,
+            sum);
+  }
+};
+
+// Every thread has every token.
+template <int Lanes, int Warps, int Rows, int Tokens, int Offset>
+struct FmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
+  static FUSER_DEVICE void add(FragmentOf<float>& state, const float (&weights)[8],
+                               const float (&x)[8]) {
+    FUSER_UNROLL for (int i = 0; i < 8; ++i) state.sums[i / 4] =
+        fmaf(weights[i], x[i % 4], state.sums[i / 4]);
+  }
+
+  // The fragments are [Rows / 2][Tokens].
+  template <int N>
+  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N]) {
+    float sums[2 * N];
+    FUSER_UNROLL for (int i = 0; i < 2 * N; ++i) sums[i] = fragments[i / 2].sums[i % 2];
+    fold<2 * N, Lanes / 2>(sums, 0, true);
+    syncThreads();
+  }
+
+ private:
+  // While their number is even, each of two partners takes over half of the sums, so all of them
+  // cost about one shuffle each. This lane's are the sums from `first` on.
+  template <int N, int Distance>
+  static FUSER_DEVICE void fold(float* sums, uint32_t first, bool deposits) {
+    const bool isHigh = (threadIdx.x & Distance) != 0;
+    if constexpr (Distance == 0) {
+      FUSER_UNROLL for (int i = 0; i < N; ++i) {
+        const uint32_t fragment = (first + i) / 2;
+        if (deposits)
+          FmaProduct::deposit(fragment % Tokens, fragment / Tokens * 2 + (first + i) % 2, sums[i]);
+      }
+    } else if constexpr (N % 2 == 0) {
+      FUSER_UNROLL for (int i = 0; i < N / 2; ++i) {
+        const float low = sums[i], high = sums[i + N / 2];
+        sums[i] = (isHigh ? high : low) + FmaProduct::ofPartner(isHigh ? low : high, Distance);
+      }
+      fold<N / 2, Distance / 2>(sums, first + (isHigh ? N / 2 : 0), deposits);
+    } else {
+      FUSER_UNROLL for (int i = 0; i < N; ++i) sums[i] += FmaProduct::ofPartner(sums[i], Distance);
+      fold<N, Distance / 2>(sums, first, deposits && !isHigh);
+    }
+  }
+};
+
+// A thread has the tokens `across`, `across + 32 / Lanes`, and so on. An mma has only 4 lanes along
+// K, so it takes each further 4 for other rows and other tokens. Only the sums of like parts count.
+// `S` is the operands' type, and each flag says that an operand needs no rounding to it.
+template <int Lanes, int Warps, int Rows, int Tokens, int Offset, class S, bool WeightsAreExact,
+          bool TokensAreExact>
+struct MmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
+  static FUSER_DEVICE void add(FragmentOf<float>& state, const float (&weights)[8],
+                               const float (&x)[8]) {
+    const uint32_t a[] = {pair<WeightsAreExact>(weights), pair<WeightsAreExact>(weights + 4),
+                          pair<WeightsAreExact>(weights + 2), pair<WeightsAreExact>(weights + 6)};
+    const uint32_t b[] = {pair<TokensAreExact>(x), pair<TokensAreExact>(x + 2)};
+    mma<kIsHalf<S>>(state.sums, a, b);
+  }
+
+  // The fragments are [Rows / 2][slots].
+  template <int N>
+  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N]) {
+    constexpr int kParts = Lanes / 4, kSlots = 2 * N / Rows;
+    const uint32_t part = threadIdx.x / 4 % kParts, column = threadIdx.x % 4 * 2;
+    FUSER_UNROLL for (int i = 0; i < 2 * N; ++i) {
+      const float* sums = fragments[i / 2].sums + i % 2 * 2;  // of `column` and the next
+      const uint32_t token = i / 2 % kSlots * (32 / Lanes) + column / kParts;
+      const uint32_t row = i / 2 / kSlots * 2 + i % 2;
+      if constexpr (kParts == 1) {
+        MmaProduct::deposit(token, row, sums[0]);
+        MmaProduct::deposit(token + 1, row, sums[1]);
+      } else {
+        float sum = column % kParts != part / 2 * 2 ? 0 : part % 2 == 0 ? sums[0] : sums[1];
+        FUSER_UNROLL for (int distance = 1; distance < Lanes; distance *= 2) {
+          if (distance >= 4 || distance < kParts / 2) sum += MmaProduct::ofPartner(sum, distance);
+        }
+        if (part == 0 && column % kParts == 0) MmaProduct::deposit(token, row, sum);
+      }
+    }
+    syncThreads();
+  }
+
+ private:
+  // For a bfloat16 that was loaded, the compiler finds that this is the word that it came from.
+  template <bool IsExact>
+  static FUSER_DEVICE uint32_t pair(const float* values) {
+    if constexpr (IsExact && !kIsHalf<S>) {
+      return bitCast<uint32_t>(values[0]) >> 16 | (bitCast<uint32_t>(values[1]) & 0xffff0000u);
+    } else {
+      return packPair<S>(values[0], values[1]);
+    }
+  }
+};
+
+// A reduction of an operand along K, such as a norm's. All the threads that have its row get it.
+template <class Reducer, int Lanes, int Warps, int Site, class State, int N>
+FUSER_DEVICE void reduceAlongK(State (&values)[N]) {
+  using Block = ThreadGroup<32 * Warps, 1, true, false, 1>;
+  constexpr int kAcross = 32 / Lanes;
+  Slot<State>* slots = staticShared<Slot<State>, N * kAcross * Warps, char[Site + 1]>() +
+                       threadIdx.x % 32 / Lanes * Warps;
+  FUSER_UNROLL for (int i = 0; i < N; ++i) {
+    FUSER_UNROLL for (int distance = Lanes / 2; distance > 0; distance /= 2)
+        Reducer::add(values[i], stateOfPartner<Block>(values[i], distance));
+    if (threadIdx.x % Lanes == 0)
+      store(&slots[i * kAcross * Warps + threadIdx.x / 32].state, values[i]);
+  }
+  syncThreads();
+  FUSER_UNROLL for (int i = 0; i < N; ++i) {
+    values[i] = load(&slots[i * kAcross * Warps].state);
+    FUSER_UNROLL for (int warp = 1; warp < Warps; ++warp)
+        Reducer::add(values[i], load(&slots[i * kAcross * Warps + warp].state));
+  }
+}

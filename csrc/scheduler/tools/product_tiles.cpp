@@ -1,0 +1,199 @@
+// A lane stands for a row in the weight, for a token in x, and for an element of the tile in the
+// epilogue. So each of those three is copied with formulas of its own for the old axes, and the
+// device functions of product.cuh take the sums from the first two to the third.
+#include "scheduler/tools/product_tiles.h"
+
+#include "flat/reindex.h"
+#include "scheduler/tools/axis_loops.h"
+
+namespace fuser {
+namespace {
+
+// What one mma takes from a lane.
+constexpr int64_t kFragmentRows = 2;
+constexpr int64_t kFragmentRun = 4;
+
+class TileRewriter {
+ public:
+  TileRewriter(const FlatFusion& old, const ProductAxes& axes, const ProductShape& shape)
+      : old_(old),
+        shape_(shape),
+        tile_(std::make_shared<ProductTile>(shape.tile)),
+        flat_{old.source} {
+    const ProductTile& tile = shape.tile;
+    const Expr tiles = ceilDiv(old.volume(setOf(axes.rows)), tile.tileRows());
+    block_ = addAxis(flat_, "block", old.volume(setOf(axes.batch)) * tiles * shape.tokenBlocks);
+    thread_ = addAxis(flat_, "thread", tile.threads());
+    const int64_t elements = int64_t{tile.tokens} * tile.tileRows();
+    round_ = addAxis(flat_, "round", ceilDiv(elements, int64_t{tile.threads()}));
+    step_ = addAxis(flat_, "step", shape.steps);
+    unrolled_ = addAxis(flat_, "unrolled", shape.unroll);
+    run_ = addRun(flat_, "run", old, axes.k, shape.run, kFragmentRun);
+    rows_ = addRun(flat_, "row", old, axes.rows, tile.rows, kFragmentRows);
+    slot_ = addAxis(flat_, "slot", tile.slots);
+
+    const Expr across = thread_ / tile.lanes % tile.across();
+    const Expr warpRun = (step_ * shape.unroll + unrolled_) * tile.warps + thread_ / kWarpSize;
+    const Expr k = (warpRun * tile.lanes + thread_ % tile.lanes) * shape.run + run_.index;
+    const Expr firstToken = block_ % shape.tokenBlocks * tile.tokens;
+    const Expr firstRow = block_ / shape.tokenBlocks % tiles * tile.tileRows();
+    for (Reindexer* side : {&weights_, &tokens_, &epilogue_})
+      side->place(axes.batch, block_ / shape.tokenBlocks / tiles);
+    for (Reindexer* side : {&weights_, &tokens_}) {
+      withinK_ = side->place(axes.k, k);
+      side->intercept = [this, side](int value) { return beforeProduct(*side, value); };
+    }
+    weights_.place(axes.rows, firstRow + across * tile.rows + rows_.index);
+    tokens_.place(axes.tokens,
+                  firstToken + (tile.usesMma ? slot_ * tile.across() + across : slot_));
+
+    const Expr position = round_ * tile.threads() + thread_;
+    element_ = position % elements;
+    const Expr stores =
+        both(less(position, elements),
+             both(epilogue_.place(axes.rows, firstRow + position % tile.tileRows()),
+                  epilogue_.place(axes.tokens, firstToken + position / tile.tileRows())));
+    epilogue_.intercept = [this](int value) { return afterProduct(value); };
+    for (const FlatStore& store : old.stores) epilogue_.store(store, stores);
+    flat_.prune();
+  }
+
+  ScheduledKernel schedule() const {
+    AxisLoops loops(flat_, "product");
+    loops.add(block_, Parallel::BlockX);
+    loops.add(thread_, Parallel::ThreadX);
+    const int inThread = loops.depth();
+    loops.add(step_);
+    const int inStep = loops.depth();
+    loops.add(unrolled_);
+    const int inRun = loops.depth();
+    loops.add(run_.high);
+    loops.add(rows_.high);
+    loops.add(slot_);
+    const int inFragment = loops.depth();
+    loops.add(rows_.low);
+    loops.add(run_.low);
+    loops.add(round_);
+    loops.apply();
+
+    // All of a step's weights are asked for before anything waits, and so is what the epilogue
+    // adds.
+    const AxisSet ofRows = setOf(rows_.digits());
+    for (const Access& access : accessesOf(flat_)) {
+      if (access.isStore()) continue;
+      const bool isEarly = (access.axes & ofRows) != 0 || (access.axes & alongK()) == 0;
+      const bool steps = (access.axes & flat_.axesOf(step_)) != 0;
+      loops.moveTogether(access, !isEarly ? inRun : steps ? inStep : inThread);
+      if (!isEarly) loops.builder.tensorOf(access)->staysPacked = true;
+    }
+    for (int i = 0; i < count(flat_.values); ++i) {
+      if (!flat_.values[i].op.tile) continue;
+      Tensor& tensor = *loops.builder.value(i);
+      loops.keepAt(tensor, inThread);
+      if (tensor.contracts()) takeFragments(tensor, inFragment);
+    }
+    return loops.builder.finish(shape_.minimumBlocks);
+  }
+
+ private:
+  AxisSet alongK() const { return flat_.axesOf(step_ + unrolled_ + run_.index); }
+
+  static void takeFragments(Tensor& product, int depth) {
+    Reference loops(product);
+    std::vector<Reference::Axis> order;
+    for (int i = 0; i < depth; ++i) order.push_back({product.loop[i], product.loop[i]->parallel});
+    order.push_back({loops.merge(Domain(product.loop.begin() + depth, product.loop.end())),
+                     Parallel::Vectorize});
+    loops.order(order);
+  }
+
+  std::optional<int> beforeProduct(Reindexer& side, int index) {
+    const FlatValue& old = old_.values[index];
+    if (old.op.kind == OpKind::Reduce) {
+      FlatValue value = side.draft(index);
+      value.op.tile = tile_;
+      value.op.condition = withinK_;
+      value.reduced = alongK();
+      return side.add(std::move(value));
+    }
+    // A 16-bit float holds every value of one byte, so there is nothing to round.
+    if (old.op.kind != OpKind::Cast || !isNarrowFloat(old.type.dtype) || isFloat8(old.type.dtype))
+      return std::nullopt;
+    int source = old.operands[0];
+    while (old_.values[source].op.kind == OpKind::Cast && old_.values[source].type == DType::Float)
+      source = old_.values[source].operands[0];
+    const DType from = old_.values[source].type.dtype;
+    if (byteSize(from) > 1 || from == DType::Float8E8M0) return std::nullopt;
+    if (isFloat8(from)) return side.value(source);
+    FlatValue value = side.draft(index);
+    value.type = DType::Float;
+    return side.add(std::move(value));
+  }
+
+  int operand(Reindexer& side, const FlatValue& product, int position) {
+    int index = product.operands[position];
+    // An mma rounds its operands as it packs them.
+    const FlatValue& last = old_.values[index];
+    if (tile_->usesMma && last.op.kind == OpKind::Cast && last.type == product.op.source &&
+        old_.values[last.operands[0]].type == DType::Float) {
+      index = last.operands[0];
+    }
+    const int value = side.value(index);
+    const Op& op = flat_.values[value].op;
+    const bool isMasked = op.kind == OpKind::Read && both(op.condition, withinK_) == op.condition &&
+                          hasZero(flat_.values[value].type.dtype);
+    if (withinK_ == 1 || isMasked) return value;
+    return builder_.math(Math::Where,
+                         {builder_.truth(withinK_), value, builder_.constant(0.0, DType::Float)},
+                         DType::Float);
+  }
+
+  std::optional<int> afterProduct(int index) {
+    const FlatValue& old = old_.values[index];
+    if (old.op.kind != OpKind::Reduce) return std::nullopt;
+    if (old.op.contraction == Contraction::None) return tokens_.value(index);
+    const int weight = weightOperand(old_, old);
+    FlatValue sums{.op = old.op,
+                   .type = {DType::Float, Tuple::Fragment},
+                   .operands = {operand(weights_, old, weight), operand(tokens_, old, 1 - weight)},
+                   .reduced = alongK() | setOf(rows_.low),
+                   .statement = old.statement};
+    sums.op.tile = tile_;
+    const int fragments = epilogue_.add(std::move(sums));
+    flat_.values[fragments].axes = flat_.axesOf(block_ + thread_ + slot_) | setOf(rows_.high);
+    const int collected = epilogue_.add({.op = {.kind = OpKind::Collect, .expr = element_},
+                                         .type = DType::Float,
+                                         .operands = {fragments},
+                                         .statement = old.statement});
+    flat_.values[collected].axes = flat_.axesOf(block_ + thread_ + round_);
+    return collected;
+  }
+
+  const FlatFusion& old_;
+  const ProductShape& shape_;
+  const std::shared_ptr<const ProductTile> tile_;
+  FlatFusion flat_;
+  ValueBuilder builder_{flat_};
+  Reindexer weights_{old_, flat_, builder_};
+  Reindexer tokens_{old_, flat_, builder_};
+  Reindexer epilogue_{old_, flat_, builder_};
+  Expr block_, thread_, round_, step_, unrolled_, slot_;
+  Run run_;
+  Run rows_;
+  Expr withinK_;
+  Expr element_;  // of the tile, that a thread finishes
+};
+
+}  // namespace
+
+int weightOperand(const FlatFusion& flat, const FlatValue& product) {
+  const auto size = [&](int i) { return flat.estimate(flat.values[product.operands[i]].axes); };
+  return size(0) > size(1) ? 0 : 1;
+}
+
+ScheduledKernel scheduleProducts(const FlatFusion& flat, const ProductAxes& axes,
+                                 const ProductShape& shape) {
+  return TileRewriter(flat, axes, shape).schedule();
+}
+
+}  // namespace fuser

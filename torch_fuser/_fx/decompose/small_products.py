@@ -1,0 +1,113 @@
+"""Chooses the products and the attention that our kernels compute: those of a few tokens.
+
+Their time is that of reading a weight or a cache once, and fusing them saves whole launches. With
+more tokens, cuBLAS and PyTorch's attention are faster. Only that upper limit is guarded, since a
+program runs any size.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, refusal
+from torch_fuser._fx.graph.nodes import HALF_DTYPES, argument, aten, hint, value
+from torch_fuser._fx.graph.rewrite import Rewriter, downcast
+from torch_fuser._options import Options
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+# Each with the name of its additive mask.
+_ATTENTION = {
+    aten._scaled_dot_product_flash_attention.default: None,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: "attn_mask",
+    aten._scaled_dot_product_efficient_attention.default: "attn_bias",
+    aten._scaled_dot_product_cudnn_attention.default: "attn_bias",
+}
+_DTYPES = (*HALF_DTYPES, torch.float32)
+_LEAST_WEIGHTS = 512  # as in csrc/scheduler/product.cpp
+_MOST_QUERIES = 4
+_LONGEST_GROUPED_CACHE = 2048
+
+
+def _most_tokens(weight: Tensor, is_along_k: bool) -> int:
+    if weight.dtype == torch.float32:
+        return 8  # no tensor core multiplies it exactly
+    return 32 if is_along_k else 16
+
+
+def _is_small_product(node: Node) -> bool:
+    left, right = (value(operand) for operand in node.args[-2:])
+    if left.dtype not in _DTYPES:
+        return False
+    k = hint(left.shape[-1])
+    if hint(left.shape[-2]) <= hint(right.shape[-1]):
+        tokens, weight = left.shape[-2], right.mT
+    else:
+        tokens, weight = right.shape[-1], left
+    is_along_k = k == 1 or hint(weight.stride(-1)) == 1
+    is_worthwhile = k == 1 or k * hint(weight.shape[-2]) >= _LEAST_WEIGHTS
+    return is_worthwhile and guard_or_false(tokens <= _most_tokens(weight, is_along_k))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool, scale: float) -> Tensor:
+    *heads, queries, _ = q.shape
+
+    def per_head(tensor: Tensor) -> Tensor:
+        copies = tensor.unsqueeze(-3).expand(-1, -1, heads[1] // tensor.shape[1], -1, -1)
+        return copies.flatten(0, 2).float()
+
+    logits = torch.bmm(q.flatten(0, 1).float(), per_head(k).mT).unflatten(0, heads) * scale
+    if mask is not None:
+        logits = logits + mask.float()
+    if is_causal:
+        rows, columns = (torch.arange(n, device=q.device) for n in (queries, k.shape[-2]))
+        logits = logits.masked_fill(columns > rows[:, None], -math.inf)
+    weights = aten._safe_softmax.default(logits, -1)
+    return downcast(torch.bmm(weights.flatten(0, 1), per_head(v)).unflatten(0, heads), q.dtype)
+
+
+def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
+    q, k, v = (value(operand) for operand in node.args[:3])
+    if q.dtype not in _DTYPES or q.dim() != 4 or not isinstance(q.shape[-1], int):
+        return False
+    if argument(node, "dropout_p") or any(user.args[1:] != (0,) for user in node.users):
+        return False
+    if options.exclude & {"bmm", "_safe_softmax"} or not hint(k.numel()) or not hint(q.numel()):
+        return False
+    if any(hint(x.shape[0]) != hint(q.shape[0]) for x in (k, v)):
+        return False
+    if not guard_or_false(q.shape[2] <= _MOST_QUERIES):
+        return False
+    # Without a mask flash attention runs, whose tensor cores take all the queries of a head at once.
+    sharing = hint(q.shape[2]) * hint(q.shape[1]) // hint(k.shape[1])
+    is_light = mask is not None or sharing <= _MOST_QUERIES
+    return is_light or guard_or_false(k.shape[2] <= _LONGEST_GROUPED_CACHE)
+
+
+def _spell_out_attention(rewriter: Rewriter, node: Node) -> None:
+    name = _ATTENTION[node.target]
+    mask = argument(node, name) if name else None
+    if not _is_small_attention(node, mask, rewriter.options):
+        return
+    scale = argument(node, "scale")
+    scale = value(node.args[0]).shape[-1] ** -0.5 if scale is None else scale
+    last = node.prev
+    result = rewriter.call(node, _attend, *node.args[:3], mask, argument(node, "is_causal"), scale)
+    while (last := last.next) is not node:
+        if last.target in _PRODUCTS:
+            last.meta[SMALL_PRODUCT] = True
+    rewriter.replace(node, [result])
+
+
+def take_small_products(rewriter: Rewriter) -> None:
+    options, graph = rewriter.options, rewriter.graph
+    if options.eager_rounding or not options.is_inference:
+        return
+    for node in graph.nodes:
+        if node.target in _ATTENTION and not refusal(node, options):
+            _spell_out_attention(rewriter, node)
+        elif node.target in _PRODUCTS and not refusal(node, options) and _is_small_product(node):
+            node.meta[SMALL_PRODUCT] = True
