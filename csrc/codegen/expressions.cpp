@@ -22,8 +22,7 @@ bool needsToBeOpaque(const Tensor& tensor) {
     return isNarrow && !isFloating(source.dtype()) && source.op.kind != OpKind::Constant;
   }
   if (tensor.op.kind != OpKind::Math) return false;
-  // A mask or a shift to the right, which unpack quantized weights, cannot become either.
-  if (isNarrow) return tensor.op.math != Math::And && tensor.op.math != Math::ShiftRight;
+  if (isNarrow) return true;
   if (tensor.op.math != Math::Where)
     return contains(std::array{Math::Maximum, Math::Minimum, Math::Abs}, tensor.op.math);
   const Tensor& condition = *tensor.operands[0];

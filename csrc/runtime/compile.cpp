@@ -194,7 +194,8 @@ void compile(Fusion& fusion, const Program& program, const Target& target, Plan&
     again = false;
     for (int i = 0; i < count(schedules); ++i) {
       int& blocks = schedules[i].minimumBlocks;
-      if (plan.kernels[i].kernel->spillBytes() == 0 || blocks == 1) continue;
+      if (plan.kernels[i].kernel->spillBytes() <= schedules[i].bearableSpill || blocks == 1)
+        continue;
       blocks = fewerBlocks(blocks);
       KernelSource& source = plan.kernels[i].source;
       source.code = planKernel(schedules[i], source.name, device).source.code;

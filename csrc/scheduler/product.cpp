@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kMostWarps = 8;
 constexpr int64_t kThreadRegisters = 128;  // so two such blocks fill a multiprocessor
-constexpr int64_t kDataRegisters = 100;    // of those, for the weights, the tokens and the sums
+constexpr int64_t kDataRegisters = 104;    // of those, for the weights, the tokens and the sums
 constexpr int64_t kWeightRegisters = 64;
 constexpr int64_t kSumRegisters = 32;
 constexpr int64_t kMostWeights = 256;  // elements in a thread at once
@@ -128,7 +128,7 @@ class ProductPlanner {
         flat_.computedFrom([&](int i) { return contains(products_, i); });
     std::vector<bool> inEpilogue(flat_.values.size());
     for (const FlatStore& store : flat_.stores) {
-      FUSER_VETO_UNLESS(store.axes == kept_,
+      FUSER_VETO_UNLESS(store.axes == kept_ && follows[store.value],
                         "only the product's elements have a thread to store them");
       for (const int operand : store.operands()) inEpilogue[operand] = true;
     }
@@ -170,8 +170,15 @@ class ProductPlanner {
     const int64_t weights = count(products_) * shape_.tile.rows * shape_.run * unroll;
     const int64_t loaded = weights * weightBytes_ / (4 * packedK_ * packedRows_);
     // A norm holds all of x, and as much of its own weight.
-    const int64_t tokens = (hasNorm_ ? (shape_.tile.slots + 1) * unroll : shape_.tile.slots) *
-                           shape_.run * tokenBytes_ / 4;
+    const int64_t runs = hasNorm_ ? (shape_.tile.slots + 1) * unroll
+                                  : shape_.tile.slots * std::min<int64_t>(unroll, 2);
+    const int64_t tokens = runs * shape_.run * tokenBytes_ / 4;
+    // ptxas loads x far ahead, and copies the weights for each mma, so several slots need more
+    // room.
+    const bool isCrowded = shape_.tile.usesMma && shape_.tile.slots > 1;
+    if (isCrowded &&
+        (2 * loaded > kWeightRegisters || 2 * (tokens + sumRegisters()) > kDataRegisters))
+      return false;
     return weights <= kMostWeights && weights <= kMostLoads * loadElements_ &&
            loaded <= kWeightRegisters && loaded + tokens + sumRegisters() <= kDataRegisters;
   }
@@ -201,14 +208,22 @@ class ProductPlanner {
                                                       tile.usesMma ? kLineLanes : kWarpSize));
     tile.rows = 2;
     chooseSlots();
+    // Half a line for each row is slower to load, but it halves what a thread holds of many tokens.
+    if (tile.usesMma && tile.slots > 2) {
+      const ProductTile whole = tile;
+      tile.lanes = 4;
+      chooseSlots();
+      if (!fillsDevice()) tile = whole;
+    }
     while (shape_.run > 8 && shape_.run * tile.slots > 2 * kLongestRun) shape_.run /= 2;
     loadElements_ = shape_.run * packedRows_;
     const int64_t runs = chooseWarps();
     // Each block reads all of x, so a tile has at least as many rows as there are tokens.
     const auto isTooTall = [&] {
+      const int64_t enough = timesWithin(kMostLoads / 2, int64_t{count(products_)} * tile.rows);
       const bool outweighsTokens = count(products_) * tile.tileRows() > tile.tokens;
       return !fillsDevice() || sumRegisters() > std::min(kSumRegisters, mostSumRegisters()) ||
-             !fitsRegisters(outweighsTokens ? runs : 1);
+             !fitsRegisters(outweighsTokens || hasNorm_ ? runs : std::min(runs, enough));
     };
     for (tile.rows = kMostRows; tile.rows > 2 && isTooTall();) tile.rows /= 2;
     return runs;
@@ -226,7 +241,9 @@ class ProductPlanner {
     loadElements_ = tile.rows * packedK_;
     for (tile.lanes = 4;; tile.lanes *= 2) {
       chooseSlots();
-      if (fillsDevice() || tile.lanes == kWarpSize / 2) return chooseWarps();
+      const int64_t runs = chooseWarps();
+      if ((fillsDevice() && (!hasNorm_ || fitsRegisters(runs))) || tile.lanes == kWarpSize / 2)
+        return runs;
     }
   }
 

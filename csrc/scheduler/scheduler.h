@@ -20,6 +20,7 @@ struct ScheduledKernel {
   std::unique_ptr<Fusion> fusion;
   std::vector<int> buffers;  // for each of the fusion's, the one that it is in the whole program
   int minimumBlocks = 0;     // that should fit on a multiprocessor at once; 0 leaves it open
+  int bearableSpill = 0;     // bytes that cost less than fewer blocks would
   Expr bytesMoved;
   bool isDependent = false;  // it is part of a chain of dependent launches
   std::string cut;           // for each but the first of a proposal, why it is a kernel of its own
@@ -39,6 +40,7 @@ struct Proposal {
   std::function<ScheduledKernels(const FlatFusion&)> schedule;
   bool isFinal = false;  // no scheduler later in the list is asked
   // Above 0, it is one kernel with blocks of that size along x alone, and may share its launch.
+  // Its `schedule` then keeps no reference to the device.
   int siblingThreads = 0;
 };
 

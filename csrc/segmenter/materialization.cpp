@@ -210,12 +210,14 @@ class PointFinder {
     while (passesThrough(*source)) source = source->operands[0];
     if (source->hasLoops()) forced_.insert(smaller);
 
+    std::vector<const Tensor*> wholes;
     const std::vector<Tensor*> parts =
         partsOfResult(product, consumers_, [&](const Tensor* tensor) {
-          return results_.contains(tensor) || !afterProducts_.insert(tensor).second;
+          wholes.push_back(tensor);
+          return results_.contains(tensor) || forced_.contains(tensor) || inParts_.contains(tensor);
         });
     forced_.insert(parts.begin(), parts.end());
-    if (!parts.empty()) inParts_.insert(&product);
+    if (!parts.empty()) inParts_.insert(wholes.begin(), wholes.end());
   }
 
   std::vector<Reuse> findReuse(const std::vector<Tensor*>& tensors) const {
@@ -280,7 +282,7 @@ class PointFinder {
   }
 
   bool isPoint(const Tensor& tensor, const Formula& formula, Reuse reuse) const {
-    if (inParts_.contains(&tensor)) return false;
+    if (inParts_.contains(&tensor) && !forced_.contains(&tensor)) return false;
     if (results_.contains(&tensor) || forced_.contains(&tensor) || tensor.op.kind == OpKind::Reduce)
       return true;
     // Of a scan's tuple, only the fields that are used are worth storing.
@@ -406,8 +408,7 @@ class PointFinder {
   std::unordered_map<const Tensor*, std::vector<Layout>> results_;
   std::unordered_set<const Tensor*> stored_;  // as the fusion came
   std::unordered_set<const Tensor*> forced_;
-  std::unordered_set<const Tensor*> inParts_;        // products
-  std::unordered_set<const Tensor*> afterProducts_;  // no formula may take in two of those
+  std::unordered_set<const Tensor*> inParts_;  // from a product to its slices; none is a point
   std::vector<Store> writes_;
   std::vector<std::vector<Tensor*>> consumers_;
   std::vector<std::vector<int>> orders_;

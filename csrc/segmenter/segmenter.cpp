@@ -214,11 +214,31 @@ class Segmenter {
         if (std::ranges::none_of(more, follows) && order_.closure(more) == more) parts = more;
       }
       if (parts.size() < 2) continue;
+      shareDevice(parts);
       order_.merge(parts);
       launches[count(segments_)] = parts;
       segments_.emplace_back();
     }
     return launches;
+  }
+
+  // Each needs only enough blocks for its share of the GPU.
+  void shareDevice(const std::vector<int>& parts) {
+    int64_t all = 0;
+    for (const int part : parts) all += Traffic(segments_[part].flat).bytes();
+    for (const int part : parts) {
+      Segment& piece = segments_[part];
+      Device share = device_;
+      share.multiprocessors =
+          static_cast<int>(ceilDiv(device_.multiprocessors * Traffic(piece.flat).bytes(), all));
+      try {
+        Proposal proposal = propose(piece.flat, share);
+        if (proposal.siblingThreads == piece.proposal.siblingThreads)
+          piece.proposal = std::move(proposal);
+      } catch (const Refusal&) {
+        continue;  // the shape for the whole GPU will do
+      }
+    }
   }
 
   void explainCuts(int group) {
@@ -235,7 +255,10 @@ class Segmenter {
   Pairs neighbours() const {
     const std::vector<int> alive = order_.groups();
     Pairs pairs;
-    const auto add = [&](int a, int b) { pairs.insert({std::min(a, b), std::max(a, b)}); };
+    // Products that do not feed each other run better as siblings.
+    const auto add = [&](int a, int b) {
+      if (!multiplies(a) || !multiplies(b)) pairs.insert({std::min(a, b), std::max(a, b)});
+    };
     std::map<int, std::vector<int>> users;  // of each buffer and, below 0, of each group's results
     for (const int group : alive) {
       for (const int other : order_.predecessors(group)) {
@@ -266,7 +289,9 @@ class Segmenter {
     std::unordered_map<Expr, int> last;  // by size
     for (const int group : order_.groups()) {
       const FlatFusion& flat = segments_[group].flat;
-      if (segments_[group].proposal.cost > kSmallKernel * launchCost(device_)) continue;
+      if (segments_[group].proposal.cost > kSmallKernel * launchCost(device_) ||
+          segments_[group].proposal.siblingThreads > 0)
+        continue;
       const Expr size = flat.volume(flat.allAxes());
       const int other = std::exchange(last.try_emplace(size, group).first->second, group);
       if (other != group) pairs.insert({std::min(group, other), std::max(group, other)});

@@ -237,6 +237,7 @@ class ChunkRewriter {
     flat_.prune();
     AxisLoops loops(flat_, "attention");
     loops.add(block_, Parallel::BlockX);
+    const int inBlock = loops.depth();
     loops.add(row_, Parallel::ThreadY);
     loops.add(lane_, Parallel::ThreadX);
     const int inThread = loops.depth();
@@ -246,7 +247,11 @@ class ChunkRewriter {
     loops.add(key_.digits());
     loops.add(value_.digits());
     loops.apply();
-    for (const Access& access : accessesOf(flat_)) loops.moveTogether(access, inThread);
+    // Outside the loop over rows, the values are asked for before the logits' maximum is known.
+    for (const Access& access : accessesOf(flat_)) {
+      loops.moveTogether(access, inThread);
+      loops.keepAt(*loops.builder.tensorOf(access), inBlock);
+    }
     return loops.builder.finish(shape_.minimumBlocks);
   }
 

@@ -12,6 +12,8 @@ namespace {
 // What one mma takes from a lane.
 constexpr int64_t kFragmentRows = 2;
 constexpr int64_t kFragmentRun = 4;
+// Bytes. Half as many blocks at once would leave no room for those of the next kernel.
+constexpr int kBearableSpill = 16;
 
 class TileRewriter {
  public:
@@ -92,7 +94,9 @@ class TileRewriter {
       loops.keepAt(tensor, inThread);
       if (tensor.contracts()) takeFragments(tensor, inFragment);
     }
-    return loops.builder.finish(shape_.minimumBlocks);
+    ScheduledKernel kernel = loops.builder.finish(shape_.minimumBlocks);
+    kernel.bearableSpill = kBearableSpill;
+    return kernel;
   }
 
  private:
@@ -117,17 +121,49 @@ class TileRewriter {
       return side.add(std::move(value));
     }
     // A 16-bit float holds every value of one byte, so there is nothing to round.
-    if (old.op.kind != OpKind::Cast || !isNarrowFloat(old.type.dtype) || isFloat8(old.type.dtype))
+    if (old.op.kind != OpKind::Cast || computeType(old.type.dtype) != DType::Float ||
+        isFloat8(old.type.dtype))
       return std::nullopt;
     int source = old.operands[0];
     while (old_.values[source].op.kind == OpKind::Cast && old_.values[source].type == DType::Float)
       source = old_.values[source].operands[0];
     const DType from = old_.values[source].type.dtype;
-    if (byteSize(from) > 1 || from == DType::Float8E8M0) return std::nullopt;
-    if (isFloat8(from)) return side.value(source);
-    FlatValue value = side.draft(index);
-    value.type = DType::Float;
-    return side.add(std::move(value));
+    if (from == DType::Float8E4M3 || from == DType::Float8E5M2) return side.value(source);
+    if (from != DType::Int8 && from != DType::UInt8) return std::nullopt;
+    const int byte = widened(side, source);
+    builder_.statement = old.statement;
+    return toFloat(byte, from == DType::Int8 ? Math::Add : Math::Or);
+  }
+
+  // The byte as an int32. A nibble is cut from it at that width too, which takes fewer
+  // instructions.
+  int widened(Reindexer& side, int index) {
+    const FlatValue& old = old_.values[index];
+    const bool isMath = old.op.kind == OpKind::Math;
+    if (isMath && old.op.math == Math::Where) {
+      return builder_.math(Math::Where,
+                           {side.value(old.operands[0]), widened(side, old.operands[1]),
+                            widened(side, old.operands[2])},
+                           DType::Int32);
+    }
+    if (isMath && (old.op.math == Math::And || old.op.math == Math::ShiftRight))
+      return builder_.math(old.op.math,
+                           {widened(side, old.operands[0]), widened(side, old.operands[1])},
+                           DType::Int32);
+    return builder_.add(
+        {.op = {.kind = OpKind::Cast}, .type = DType::Int32, .operands = {side.value(index)}});
+  }
+
+  // The instruction that converts a byte runs too seldom for a product. The low bits of 1.5 * 2^23
+  // count in ones.
+  int toFloat(int word, Math insert) {
+    constexpr float kBase = 0x1.8p23F;
+    const int base = builder_.constant(int64_t{std::bit_cast<int32_t>(kBase)}, DType::Int32);
+    const int sum = builder_.add({.op = {.kind = OpKind::BitCast, .source = DType::Int32},
+                                  .type = DType::Float,
+                                  .operands = {builder_.math(insert, {word, base}, DType::Int32)}});
+    return builder_.math(Math::Sub, {sum, builder_.constant(double{kBase}, DType::Float)},
+                         DType::Float);
   }
 
   int operand(Reindexer& side, const FlatValue& product, int position) {

@@ -81,7 +81,7 @@ def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
         return False
     if not guard_or_false(q.shape[2] <= _MOST_QUERIES):
         return False
-    # Without a mask flash attention runs, whose tensor cores take all the queries of a head at once.
+    # Without a mask flash attention runs, whose tensor cores take a head's queries at once.
     sharing = hint(q.shape[2]) * hint(q.shape[1]) // hint(k.shape[1])
     is_light = mask is not None or sharing <= _MOST_QUERIES
     return is_light or guard_or_false(k.shape[2] <= _LONGEST_GROUPED_CACHE)

@@ -11,11 +11,13 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_written
-from torch_fuser._fx.graph.fusibility import is_fusible
+from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, is_fusible
 from torch_fuser._fx.graph.nodes import argument, aten, is_view, value
 from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
 from torch_fuser._options import Options
 
+WRITTEN_TO = "written_to"  # in the meta of a scatter into an input, if it still has readers
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.mul.Scalar)
 _VIEW_OF_SCATTER = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
@@ -104,6 +106,29 @@ def _is_plain_put(node: Node) -> bool:
     return not argument(node, "accumulate") and all(i.element_size() >= 4 for i in indices)
 
 
+def _feeds_small_products(update: Node, write: Node) -> bool:
+    """As a cache does. They can then be in its region, and so in one chain of launches with it."""
+    pending, found = [user for user in update.users if user is not write], False
+    while pending:
+        node = pending.pop()
+        if node.target in _COPIES or is_view(node):
+            pending += node.users
+        elif SMALL_PRODUCT in node.meta:
+            found = True
+        else:
+            return False
+    return found
+
+
+def read_written_tensors(updates: list[Node]) -> None:
+    """Their readers, which are in another region after all, read the written tensor instead."""
+    for update in updates:
+        destination = update.meta.pop(WRITTEN_TO)
+        update.replace_all_uses_with(
+            destination, lambda user: user.target is not aten.copy_.default
+        )
+
+
 def restore_writes(rewriter: Rewriter) -> None:
     graph = rewriter.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -124,7 +149,10 @@ def restore_writes(rewriter: Rewriter) -> None:
                         _write(graph, destination, update)
                     elif not is_fused:
                         _call(graph, _IN_PLACE[update.target], update.args, update.kwargs)
-                update.replace_all_uses_with(destination)
+                if is_fused and _feeds_small_products(update, write):
+                    update.meta[WRITTEN_TO] = destination
+                else:
+                    update.replace_all_uses_with(destination)
                 if is_fused:
                     with graph.inserting_after(update):
                         _call(graph, aten.copy_.default, (destination, update))

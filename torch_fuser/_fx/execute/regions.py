@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from torch_fuser._fx.decompose.random import UNIFORM
+from torch_fuser._fx.execute.mutation import WRITTEN_TO, read_written_tensors
 from torch_fuser._fx.graph.buffers import has_effects, is_written
 from torch_fuser._fx.graph.fusibility import (
     DTYPES,
@@ -221,6 +222,11 @@ def fuse_regions(graph: Graph, options: Options, for_any_rank: bool = False) -> 
     regions, steps, unfused = native.find_regions(
         builder.values, builder.ops, needed, options.eager_rounding
     )
+    stored = {number for region in regions for number in region[-2]}
+    copied = [n for n in builder.nodes if WRITTEN_TO in n.meta and builder.numbers[n] in stored]
+    if copied:
+        read_written_tensors(copied)
+        return fuse_regions(graph, options)
     fused = Graph()
     made: dict[int, Any] = dict(builder.constants)
 
