@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.further_workloads import distances
-from benchmarks.workloads import F32, Input, Workload, rms_norm
+from benchmarks.workloads import BF16, F32, Input, Workload, rms_norm
 
 FP8 = torch.float8_e4m3fn
 Tensors = tuple[Tensor, ...]
@@ -108,6 +108,38 @@ def bilinear_to_odd_size(x: Tensor) -> Tensor:
 
 def circular_padding(x: Tensor) -> Tensor:
     return F.pad(x.relu(), (1, 1, 1, 1), mode="circular")
+
+
+def gated_block(x: Tensor, weight: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    h = rms_norm(x, weight)
+    return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+
+
+def int8_weights(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return F.linear(x, weight.to(x.dtype)) * scale
+
+
+def int4_weights(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    return F.linear(x, unpack_int4(packed, scales))
+
+
+def _draw_weight(position: int, dtype: torch.dtype, shapes: Shapes, device: str) -> Tensor:
+    shape = shapes[position]
+    if dtype.is_floating_point:
+        return torch.randn(shape, device=device, dtype=dtype) * shape[1] ** -0.5
+    return torch.randint(256, shape, device=device, dtype=torch.uint8).view(dtype)
+
+
+def _weight(
+    position: int, shape: tuple[int, int], small: tuple[int, int], dtype: torch.dtype = BF16
+) -> Input:
+    return Input(shape, small, draw=functools.partial(_draw_weight, position, dtype))
+
+
+def _gated_block(name: str, rows: int) -> Workload:
+    wide = [_weight(position, (14336, 4096), (80, 32)) for position in (2, 3)]
+    inputs = Input((rows, 4096), (rows, 32)), Input((4096,), (32,)), *wide
+    return Workload(name, "decode", gated_block, (*inputs, _weight(4, (4096, 14336), (32, 80))))
 
 
 def _positions(fraction: int, shapes: Shapes, device: str) -> Tensor:
@@ -251,5 +283,21 @@ WIDER_WORKLOADS = [
         unpack_int4,
         Input((14336, 4096), (5, 128), draw=_bytes),
         Input((14336, 64), (5, 2)),
+    ),
+    _gated_block("gated_block_one_row", 1),
+    _gated_block("gated_block_sixteen_rows", 16),
+    *_make(
+        "decode",
+        int8_weights,
+        Input((4, 8192), (4, 64)),
+        _weight(1, (28672, 8192), (40, 64), torch.int8),
+        Input((28672,), (40,)),
+    ),
+    *_make(
+        "decode",
+        int4_weights,
+        Input((1, 8192), (1, 256)),
+        _weight(1, (28672, 4096), (24, 128), torch.uint8),
+        Input((28672, 64), (24, 2)),
     ),
 ]

@@ -98,6 +98,22 @@ TEST_F(Emulator, FindsBadGlobalAccesses) {
   EXPECT_EQ(finding(0), "");
 }
 
+TEST_F(Emulator, FindsAccessesBeforeTheWaitOfADependentLaunch) {
+  define(R"(
+    const float early = broken == 1 ? load(in + t) : 0;
+    if (broken == 2) store(out + t, 0);
+    if (broken == 3 && t == 9) return;
+    waitForPreviousKernel();
+    store(out + t, early + load(in + t));)");
+  source.isDependent = true;
+  EXPECT_EQ(finding(0), "");
+  EXPECT_THAT(finding(1), AllOf(HasSubstr("reads 4 bytes"), HasSubstr("before it has waited")));
+  EXPECT_THAT(finding(2), AllOf(HasSubstr("writes 4 bytes"), HasSubstr("before it has waited")));
+  EXPECT_THAT(finding(3), HasSubstr("(9, 0) of block (0, 0) ends without waiting"));
+  Arguments().in(in, /*isSteady=*/true).out(out).scalar(1).run(source);
+  EXPECT_THAT(out, Each(4.0F));
+}
+
 TEST_F(Emulator, TracksUnwrittenGlobalMemory) {
   define("if (t < 60) store(out + t, broken ? load(out + t) : 1);");
   trackUnwritten(out.data(), 256);

@@ -18,8 +18,8 @@ inline std::shared_ptr<const Kernel> compileOne(const KernelSource& source,
 class Arguments {
  public:
   template <class T>
-  Arguments& in(const std::vector<T>& data) {
-    return buffer({data.data(), data.size() * sizeof(T), false});
+  Arguments& in(const std::vector<T>& data, bool isSteady = false) {
+    return buffer({data.data(), data.size() * sizeof(T), false, isSteady});
   }
 
   template <class T>

@@ -225,13 +225,13 @@ def test_compiled_autograd_names_the_tensor_that_it_would_lose(device):
 
 
 def test_a_write_that_a_checkpoint_repeats_is_warned_about(device):
-    def function(x, count):
+    def function(x):
         y = x.sin().sum()
         count.add_(1)
         return y
 
     x, count = random(8, device=device), torch.zeros((), device=device)
     with assert_fused():
-        loss = checkpoint(compiled(function), x, count, use_reentrant=False)
+        loss = checkpoint(compiled(function), x, use_reentrant=False)
     with pytest.warns(UserWarning, match="repeats all its writes"):
         loss.backward()

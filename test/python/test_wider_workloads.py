@@ -28,6 +28,10 @@ PLANS = {
     "swiglu_to_fp8_blocks": (1, 591),
     "fp8_in_both_orders": (2, 537),
     "unpack_int4": (1, 295),
+    "gated_block_one_row": (2, 352),
+    "gated_block_sixteen_rows": (3, 354),
+    "int8_weights": (1, 235),
+    "int4_weights": (1, 121),
 }
 
 

@@ -1,0 +1,165 @@
+"""Products of a few tokens: what joins their kernels, and which stay with cuBLAS."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import assert_like_eager, compiled, unfused_ops
+from helpers import assert_accurate, assert_fused, to_float64
+from product_fuzzing import check_seed
+from workloads import rms_norm, rotate_half
+
+import torch_fuser
+
+BF16 = torch.bfloat16
+
+
+def values(*shape, device, dtype=BF16):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+def check(function, inputs, schedulers):
+    report = torch_fuser.explain(function, *inputs, gpu="sm_90")
+    assert [kernel.scheduler for kernel in report.kernels] == schedulers
+    assert_like_eager(function, inputs)
+    return [kernel.source for kernel in report.kernels]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "transposed", "kind"),
+    [
+        (1, BF16, False, "FmaProduct"),
+        (32, BF16, False, "MmaProduct"),
+        (5, torch.float16, True, "MmaProduct"),
+        (3, torch.float32, True, "FmaProduct"),
+    ],
+)
+def test_a_linear_layer_and_its_neighbours_are_one_kernel(tokens, dtype, transposed, kind, device):
+    x, weight, bias = (
+        values(*s, device=device, dtype=dtype) for s in ((tokens, 200), (37, 200), (37,))
+    )
+    weight = weight.t().contiguous().t() if transposed else weight
+    (source,) = check(
+        lambda x, w, b: F.linear(x * 2, w, b).tanh(), [x, weight / 16, bias], ["product"]
+    )
+    assert kind in source
+
+
+def test_siblings_share_a_launch_and_each_redoes_the_norm(device):
+    def project(x, gain, *weights):
+        h = rms_norm(x, gain)
+        return [F.linear(h, weight) for weight in weights]
+
+    weights = [values(rows, 64, device=device) for rows in (48, 16, 16)]
+    (source,) = check(
+        project, [values(2, 64, device=device), values(64, device=device), *weights], ["product"]
+    )
+    assert source.count("reduceAlongK") == 3
+
+
+@pytest.mark.parametrize(
+    "rotate",
+    [
+        rotate_half,
+        lambda q: q.roll(16, -1),
+        lambda q: torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2),
+    ],
+)
+def test_a_rotation_reads_its_weight_once_and_lands_in_the_cache(rotate, device):
+    def write(x, weight, cos, sin, cache, position):
+        keys = F.linear(x, weight).unflatten(-1, (2, 1, 32))
+        cache.index_copy_(2, position, keys * cos + rotate(keys) * sin)
+
+    shapes = (3, 128), (64, 128), (32,), (32,), (3, 2, 9, 32)
+    inputs = [
+        *(values(*shape, device=device) for shape in shapes),
+        torch.tensor([4], device=device),
+    ]
+    (kernel,) = torch_fuser.explain(write, *inputs, gpu="sm_90").kernels
+    assert kernel.source.count("MmaProduct") == 2
+    eager, exact = [x.clone() for x in inputs], to_float64(inputs)
+    with assert_fused(launches=1):
+        compiled(write)(*inputs)
+    write(*eager), write(*exact)
+    assert_accurate(inputs[4], eager[4], exact[4])
+
+
+@pytest.mark.parametrize("along_k", [True, False])
+def test_eight_weights_in_a_word_are_never_written_out(along_k, device):
+    def multiply(x, words, zeros, scales):
+        shifts = torch.arange(0, 32, 4, device=x.device, dtype=torch.int32)
+        codes = words[:, None] >> shifts[:, None] if along_k else words[..., None] >> shifts
+        groups = (codes & 15).view(4, 64, 48).to(x.dtype)
+        return x @ ((groups - zeros) * scales).flatten(0, 1)
+
+    words = torch.randint(
+        2**31, (32, 48) if along_k else (256, 6), device=device, dtype=torch.int32
+    )
+    zeros, scales = (
+        torch.full((4, 1, 48), 8, device=device, dtype=BF16),
+        values(4, 1, 48, device=device),
+    )
+    check(multiply, [values(2, 256, device=device), words, zeros, scales], ["product"])
+
+
+def test_each_token_takes_the_weights_of_its_own_expert(device):
+    inputs = [values(3, 1, 64, device=device), values(5, 24, 64, device=device)]
+    check(
+        lambda x, w, chosen: x @ w[chosen].mT,
+        [*inputs, torch.tensor([4, 0, 4], device=device)],
+        ["product"],
+    )
+
+
+def test_an_infinite_weight_spoils_only_its_own_row(device):
+    x, weight = values(3, 72, device=device), values(19, 72, device=device)
+    weight[4, 70], weight[7, 0] = torch.inf, torch.nan
+    assert_like_eager(F.linear, [x, weight])
+
+
+@pytest.mark.parametrize(("beta", "alpha"), [(0, 1), (2, -0.5)])
+def test_addmm_with_factors(beta, alpha, device):
+    bias = (
+        values(2, 1, device=device)
+        if beta
+        else torch.full((2, 1), torch.nan, device=device, dtype=BF16)
+    )
+    inputs = [bias, values(2, 64, device=device), values(64, 16, device=device)]
+    assert_like_eager(lambda *operands: torch.addmm(*operands, beta=beta, alpha=alpha), inputs)
+
+
+def test_cublas_keeps_many_tokens_training_and_what_is_excluded(device):
+    x, weight = values(33, 64, device=device), values(64, 64, device=device)
+    assert unfused_ops(F.linear, x[:32], weight) == []
+    assert unfused_ops(F.linear, x, weight) == ["aten.mm"]
+    assert unfused_ops(F.linear, x[:2], weight, options={"exclude": ["mm"]}) == ["aten.mm"]
+    assert unfused_ops(F.linear, x[:2], weight.requires_grad_()) == ["aten.mm"] * 2
+
+
+def test_a_guard_hands_a_growing_batch_to_cublas(device):
+    fused, weight = (
+        compiled(lambda x, w: F.linear(x, w).relu(), dynamic=True),
+        values(48, 64, device=device),
+    )
+    for tokens, unfused in [(2, []), (7, []), (40, ["matmul"])]:
+        inputs = [values(tokens, 64, device=device), weight]
+        assert_like_eager(lambda x, w: F.linear(x, w).relu(), inputs, fused, unfused=unfused)
+
+
+def test_a_stored_program_runs_any_number_of_tokens(device):
+    program = """fuser 1
+%0 = tensor
+%1 = tensor
+%2 = aten.mm.default(%0, %1)
+return %2 float32 order(0, 1)
+"""
+    left, right = (
+        values(*shape, device=device, dtype=torch.float32) for shape in ((70, 40), (40, 66))
+    )
+    with assert_fused(launches=1):
+        (actual,) = torch.ops.fuser.run(program, [left, right], [])
+    assert_accurate(actual, left @ right, left.double() @ right.double())
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_products_and_attention(seed):
+    check_seed(seed)
