@@ -9,7 +9,7 @@
 namespace fuser {
 
 Expr addAxis(FlatFusion& flat, const std::string& name, const Expr& extent) {
-  Expr index = Expr::index(name, extent);
+  Expr index = Expr::index(name, flat.source->sizes.extent(extent));
   if (!index.isConstant()) flat.axes.push_back(index);
   return index;
 }

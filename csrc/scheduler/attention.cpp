@@ -88,7 +88,8 @@ void chooseShape(const FlatFusion& flat, const Device& device, AttentionShape& s
   while (shape.unroll > 1 && 16 * others * ceilDiv(length, shape.unroll * shape.threadsY) <
                                  15 * int64_t{device.multiprocessors})
     shape.unroll /= 2;
-  shape.chunks = ceilDiv(flat.volume(positions), shape.unroll * shape.threadsY);
+  shape.chunks =
+      flat.source->sizes.extent(ceilDiv(flat.volume(positions), shape.unroll * shape.threadsY));
 }
 
 }  // namespace

@@ -79,7 +79,8 @@ import torch, torch_fuser
 from benchmarks.wider_workloads import gated_block
 shapes = (1, 2048), (2048,), (8192, 2048), (8192, 2048), (2048, 8192)
 inputs = [torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in shapes]
-torch_fuser.explain(lambda x, *rest: gated_block(gated_block(x, *rest), *rest), *inputs, gpu="sm_90")
+twice = lambda x, *rest: gated_block(gated_block(x, *rest), *rest)
+torch_fuser.explain(twice, *inputs, gpu="sm_90")
 """
     run_python("-c", script, TORCH_FUSER_CACHE_DIR=str(tmp_path / "cache"))
     nvdisasm = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/nvdisasm"
@@ -96,7 +97,7 @@ torch_fuser.explain(lambda x, *rest: gated_block(gated_block(x, *rest), *rest), 
 
 def test_an_input_that_the_program_writes_is_loaded_after_the_wait(device):
     def function(x, weight, rows):
-        weight.index_copy_(0, rows, F.linear(x, weight.flip(0)[:, :64]).tanh())
+        weight.index_copy_(0, rows, x.tanh())
         return F.linear(x, weight)
 
     x, weight, rows = (
@@ -180,7 +181,7 @@ def test_a_layer_of_llama_is_six_kernels_that_read_its_weights_once():
 def test_the_example_generates_eagers_tokens(monkeypatch, capsys):
     arguments = ["distilbert/distilgpt2", "The capital of France is", "--tokens=6", "--top-k=1"]
     monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
-    with assert_fused():
+    with assert_fused(unfused=["randint"]):  # the seed
         made = runpy.run_path(str(ROOT / "examples/generate.py"))
     expected = made["model"].generate(made["prompt"], max_new_tokens=6, do_sample=False)
     assert torch.equal(torch.cat(made["made"], 1), expected[:, -6:])

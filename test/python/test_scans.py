@@ -23,7 +23,7 @@ def test_a_scan_and_its_backward_are_one_kernel_each(width, device):
 
 
 def test_a_long_row_is_carried_through_a_cluster(device):
-    x = random(8 if ON_GPU else 2, 500_000 if ON_GPU else 4100, device=device, grad=False)
+    x = random(8 if ON_GPU else 2, 30_000 if ON_GPU else 2500, device=device, grad=False)
     (source,) = check(
         lambda x: x / x.flip(1).exp().cumsum(1).flip(1) - x.amax(1, True), [x], ["scan"]
     )

@@ -55,7 +55,7 @@ def test_rows_that_move_little_go_into_larger_blocks():
         (kernel,) = kernels_of(function, *shapes)
         return int(re.search(r"FUSER_KERNEL\((\d+)", kernel.source)[1])
 
-    assert threads(distances, (4096, 8), (4096, 8)) > threads(normalize, (1 << 20, 64))
+    assert threads(distances, (4096, 32), (4096, 32)) > threads(normalize, (1 << 20, 64))
 
 
 def test_the_backward_of_distances_reads_its_large_tensors_in_vectors():

@@ -29,18 +29,18 @@ int ProgramBuilder::addInput(const SizedType& type) {
 
 std::vector<int> ProgramBuilder::add(const OpDefinition& op, std::vector<Operand> operands) {
   FUSER_SUPPORTED(op.resultCount != OpDefinition::kList, op.name, " yields a list");
+  // The translation must take each result for used, whatever its number will be.
   Program::Statement statement{.op = &op,
                                .operands = bindOperands(op, std::move(operands), {}),
-                               .results = std::vector(op.resultCount, Program::Statement::kUnused)};
+                               .results = std::vector(op.resultCount, 0)};
   FUSER_SUPPORTED(op.updated(statement.operands).empty(), op.name, " updates an operand");
   OpCall call(program, statement, translated_->fusion, translated_->values,
               /*tracksLayouts=*/false);
   op.translation(call);
   for (int i = 0; i < op.resultCount; ++i) {
     const ProgramValue& result = call.results().at(i);
-    if (!result.tensor) continue;
-    translated_->values.push_back(result);
-    statement.results[i] = program.valueCount++;
+    statement.results[i] = result.tensor ? program.valueCount++ : Program::Statement::kUnused;
+    if (result.tensor) translated_->values.push_back(result);
   }
   return program.statements.emplace_back(std::move(statement)).results;
 }

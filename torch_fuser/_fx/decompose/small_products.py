@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, refusal
+from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, device_refusal, refusal
 from torch_fuser._fx.graph.nodes import HALF_DTYPES, argument, aten, hint, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast
-from torch_fuser._options import Options
+from torch_fuser._options import Options, short_name
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 # Each with the name of its additive mask.
@@ -26,6 +26,7 @@ _ATTENTION = {
     aten._scaled_dot_product_efficient_attention.default: "attn_bias",
     aten._scaled_dot_product_cudnn_attention.default: "attn_bias",
 }
+_SPELLED_OUT = (aten.bmm.default, aten._safe_softmax.default)
 _DTYPES = (*HALF_DTYPES, torch.float32)
 _LEAST_WEIGHTS = 512  # as in csrc/scheduler/product.cpp
 _MOST_QUERIES = 4
@@ -75,7 +76,10 @@ def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
         return False
     if argument(node, "dropout_p") or any(user.args[1:] != (0,) for user in node.users):
         return False
-    if options.exclude & {"bmm", "_safe_softmax"} or not hint(k.numel()) or not hint(q.numel()):
+    # Not `refusal`, which would mind the types of the unused results.
+    if options.exclude & {short_name(op) for op in (node.target, *_SPELLED_OUT)}:
+        return False
+    if device_refusal(q.device, options) or not hint(k.numel()) or not hint(q.numel()):
         return False
     if any(hint(x.shape[0]) != hint(q.shape[0]) for x in (k, v)):
         return False
@@ -107,7 +111,7 @@ def take_small_products(rewriter: Rewriter) -> None:
     if options.eager_rounding or not options.is_inference:
         return
     for node in graph.nodes:
-        if node.target in _ATTENTION and not refusal(node, options):
+        if node.target in _ATTENTION:
             _spell_out_attention(rewriter, node)
         elif node.target in _PRODUCTS and not refusal(node, options) and _is_small_product(node):
             node.meta[SMALL_PRODUCT] = True
