@@ -102,7 +102,8 @@ class Printer {
         statements(s.body);
         return out_.close();
       case Kind::If:
-        out_.open(s.condition == 1 ? "" : "if (" + out_.index(s.condition) + ")");
+        out_.open(s.condition == 1 && s.otherwise.empty() ? ""
+                                                          : "if (" + out_.index(s.condition) + ")");
         statements(s.body);
         if (!s.otherwise.empty()) out_.openElse();
         statements(s.otherwise);

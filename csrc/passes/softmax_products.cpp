@@ -5,6 +5,8 @@
 namespace fuser {
 namespace {
 
+constexpr int64_t kMostQueries = 8;  // of more, the product needs tensor cores
+
 bool is(const Tensor* tensor, Math function) {
   return tensor->op.kind == OpKind::Math && tensor->op.math == function;
 }
@@ -64,7 +66,9 @@ void mergeSoftmaxProducts(Fusion& fusion) {
     const Tensor* shares = beforeReshapes(tensor->operands[0]);
     Tensor* safe = logitsOfSafe(shares);
     Tensor* logits = safe != nullptr ? safe : logitsOf(shares);
-    if (logits == nullptr || !fusion.sizes.isEqual(logits->shape().back(), shape.back())) continue;
+    if (logits == nullptr || fusion.sizes.isLess(kMostQueries, shape[count(shape) - 3]) ||
+        !fusion.sizes.isEqual(logits->shape().back(), shape.back()))
+      continue;
     fusion.statement = shares->statement;
     Tensor* rows = reshape(logits, shape);
     fusion.statement = tensor->statement;

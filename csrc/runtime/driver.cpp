@@ -26,11 +26,16 @@ enum DeviceAttribute : int {
   kSharedBytesPerBlockOptIn = 97,
   kHasClusters = 120,
 };
-enum FunctionAttribute : int { kMostDynamicSharedBytes = 8, kAllowLargeClusters = 14 };
+enum FunctionAttribute : int {
+  kMostDynamicSharedBytes = 8,
+  kSharedCarveout = 9,
+  kAllowLargeClusters = 14
+};
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kClusterDimension = 4;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kPortableClusterBlocks = 8;
+constexpr int kChainCarveout = 25;  // percent of the largest
 
 struct LaunchAttribute {
   int id;
@@ -217,6 +222,10 @@ GpuFunction::GpuFunction(const KernelSource& source, const std::string& cubin, i
   if (source.sharedBytes > 0) {  // without this, static and dynamic together get 48 KiB
     check(api.funcSetAttribute(function_, kMostDynamicSharedBytes, source.sharedBytes),
           "reserve shared memory for", name_);
+  }
+  if (isDependent_) {  // kernels that divide the L1 cache differently cannot share a multiprocessor
+    check(api.funcSetAttribute(function_, kSharedCarveout, kChainCarveout),
+          "choose the shared memory of", name_);
   }
   if (source.clusterBlocks > kPortableClusterBlocks) {
     check(api.funcSetAttribute(function_, kAllowLargeClusters, 1), "allow large clusters for",

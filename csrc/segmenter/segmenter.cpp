@@ -9,6 +9,7 @@
 #include "scheduler/tools/traffic.h"
 #include "segmenter/group_order.h"
 #include "segmenter/materialization.h"
+#include "segmenter/siblings.h"
 #include "support/containers.h"
 #include "support/error.h"
 #include "support/options.h"
@@ -46,7 +47,7 @@ class Segmenter {
     }
     for (const int group : order_.groups()) recomputeInProducts(group);
     for (const int group : order_.groups()) explainCuts(group);
-    const std::map<int, std::vector<int>> launches = joinSiblings();
+    const std::map<int, std::vector<int>> launches = joinSiblings(segments_, order_, device_);
     std::vector<Segment> segments;
     for (const int group : order_.groups()) {
       const auto found = launches.find(group);
@@ -188,57 +189,6 @@ class Segmenter {
     for (int i = 0; i < count(readers); ++i) segments_[readers[i]] = std::move(larger[i]);
     recomputed_.insert(group);
     recomputing_.insert(readers.begin(), readers.end());
-  }
-
-  // Products that read the same tensor, and not each other, become one group, whose parts this
-  // gives.
-  std::map<int, std::vector<int>> joinSiblings() {
-    std::map<std::pair<int, int>, std::vector<int>> readers;  // by buffer and size of block
-    for (const int group : order_.groups()) {
-      const Segment& piece = segments_[group];
-      if (piece.proposal.siblingThreads == 0) continue;
-      const AxisSet reduced = piece.flat.reducedAxes();
-      for (const FlatValue& load : piece.flat.values) {
-        if (load.buffer >= 0 && (load.axes & reduced) != 0)
-          appendUnique(readers[{load.buffer, piece.proposal.siblingThreads}], group);
-      }
-    }
-    std::map<int, std::vector<int>> launches;
-    for (const auto& [key, groups] : readers) {
-      std::vector<int> parts;
-      for (const int group : groups) {
-        if (order_.pointsOf(group).empty() || count(parts) == kMostAtOnce) continue;
-        std::vector<int> more = parts;
-        more.insert(std::ranges::upper_bound(more, group), group);
-        const auto follows = [&](int part) { return overlap(order_.predecessors(part), more); };
-        if (std::ranges::none_of(more, follows) && order_.closure(more) == more) parts = more;
-      }
-      if (parts.size() < 2) continue;
-      shareDevice(parts);
-      order_.merge(parts);
-      launches[count(segments_)] = parts;
-      segments_.emplace_back();
-    }
-    return launches;
-  }
-
-  // Each needs only enough blocks for its share of the GPU.
-  void shareDevice(const std::vector<int>& parts) {
-    int64_t all = 0;
-    for (const int part : parts) all += Traffic(segments_[part].flat).bytes();
-    for (const int part : parts) {
-      Segment& piece = segments_[part];
-      Device share = device_;
-      share.multiprocessors =
-          static_cast<int>(ceilDiv(device_.multiprocessors * Traffic(piece.flat).bytes(), all));
-      try {
-        Proposal proposal = propose(piece.flat, share);
-        if (proposal.siblingThreads == piece.proposal.siblingThreads)
-          piece.proposal = std::move(proposal);
-      } catch (const Refusal&) {
-        continue;  // the shape for the whole GPU will do
-      }
-    }
   }
 
   void explainCuts(int group) {

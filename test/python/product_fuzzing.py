@@ -1,6 +1,6 @@
 """Random products and attention of a few tokens, with random math around them.
 
-python test/python/product_fuzzing.py FIRST_SEED END
+python -m product_fuzzing FIRST_SEED END
 """
 
 import contextlib

@@ -58,6 +58,17 @@ def test_jobs(tmp_path):
 
 
 @pytest.mark.slow
+def test_decode(tmp_path):
+    plot, variant = tmp_path / "decode.png", "TORCH_FUSER_DISABLE=dependent_launch"
+    flags = "--small", "--backends=fuser", "--check=2", "--variant", variant, "--plot", plot
+    _, results = benchmark("decode", "llama_1b.b2", *flags, folder=tmp_path)
+    overlapped, plain = results["llama_1b.b2"].values()
+    assert (
+        overlapped["digest"] == plain["digest"] and overlapped["distance"] < 0.02 and plot.exists()
+    )
+
+
+@pytest.mark.slow
 def test_losses(tmp_path):
     table, results = benchmark("losses", "llama", "--no-inductor", folder=tmp_path)
     assert "peak GB" in table and list(results["llama"]) == ["whole", "fuser", "op"]

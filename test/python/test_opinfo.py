@@ -57,6 +57,10 @@ LEFT_TO_PYTORCH = {
         TABLE[call.name] == "sort"
         and (call.args[0].element_size() == 8 or max(call.args[0].shape, default=0) > 4096)
     ),
+    "only cuBLAS multiplies float64, and nothing on a GPU integers": lambda call: (
+        TABLE[call.name] == "product"
+        and not dtypes_of(call) <= {torch.float32, torch.float16, torch.bfloat16}
+    ),
     "an empty input has no statistics": lambda call: (
         "norm" in call.name and not call.args[0].numel()
     ),

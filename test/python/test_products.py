@@ -145,6 +145,26 @@ def test_a_guard_hands_a_growing_batch_to_cublas(device):
         assert_like_eager(lambda x, w: F.linear(x, w).relu(), inputs, fused, unfused=unfused)
 
 
+def test_a_promised_range_of_sizes_is_not_narrowed(device):
+    def function(x, weight):
+        return (x @ weight).relu(), x.t().sort().values
+
+    x = values(4, 64, device=device)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=10_000)
+    assert_like_eager(function, [x, values(64, 64, device=device)], unfused=["matmul", "sort"])
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((4, 768), (768, 50257)), ((4, 32768), (32768, 256)), ((900, 16, 64), (900, 64, 16))],
+)
+def test_cublas_keeps_awkward_shapes(left, right):
+    assert (
+        len(unfused_ops(torch.matmul, values(*left, device="meta"), values(*right, device="meta")))
+        == 1
+    )
+
+
 def test_a_stored_program_runs_any_number_of_tokens(device):
     program = """fuser 1
 %0 = tensor

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, device_refusal, refusal
+from torch_fuser._fx.graph.limits import stays_within
 from torch_fuser._fx.graph.nodes import HALF_DTYPES, argument, aten, hint, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast
 from torch_fuser._options import Options, short_name
@@ -29,28 +29,34 @@ _ATTENTION = {
 _SPELLED_OUT = (aten.bmm.default, aten._safe_softmax.default)
 _DTYPES = (*HALF_DTYPES, torch.float32)
 _LEAST_WEIGHTS = 512  # as in csrc/scheduler/product.cpp
+_SMALL_WEIGHTS, _LARGE_WEIGHTS = 1 << 16, 1 << 20
 _MOST_QUERIES = 4
 _LONGEST_GROUPED_CACHE = 2048
 
 
-def _most_tokens(weight: Tensor, is_along_k: bool) -> int:
-    if weight.dtype == torch.float32:
-        return 8  # no tensor core multiplies it exactly
+def _most_tokens(weight: Tensor) -> int:
+    """For a weight of [rows, K], or a batch of them."""
+    rows, k = map(hint, weight.shape[-2:])
+    is_along_k = k == 1 or hint(weight.stride(-1)) == 1
+    if k > 1 and rows * k < _LEAST_WEIGHTS:
+        return 0
+    # Rows of odd length are not loaded in vectors, and a few long ones cannot fill the GPU.
+    is_awkward = (k if is_along_k else rows) % 4 != 0 or (weight.dim() == 2 and k > 64 * rows)
+    if is_awkward and rows * k > _LARGE_WEIGHTS:
+        return 0
+    # No tensor core multiplies float32 exactly, and a small matrix gives a block too little to do.
+    if weight.dtype == torch.float32 or (weight.dim() == 3 and rows * k < _SMALL_WEIGHTS):
+        return 8
     return 32 if is_along_k else 16
 
 
 def _is_small_product(node: Node) -> bool:
     left, right = (value(operand) for operand in node.args[-2:])
-    if left.dtype not in _DTYPES:
+    if left.dtype not in _DTYPES or not hint(left.numel()) or not hint(right.numel()):
         return False
-    k = hint(left.shape[-1])
     if hint(left.shape[-2]) <= hint(right.shape[-1]):
-        tokens, weight = left.shape[-2], right.mT
-    else:
-        tokens, weight = right.shape[-1], left
-    is_along_k = k == 1 or hint(weight.stride(-1)) == 1
-    is_worthwhile = k == 1 or k * hint(weight.shape[-2]) >= _LEAST_WEIGHTS
-    return is_worthwhile and guard_or_false(tokens <= _most_tokens(weight, is_along_k))
+        return stays_within(left.shape[-2], _most_tokens(right.mT))
+    return stays_within(right.shape[-1], _most_tokens(left))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool, scale: float) -> Tensor:
@@ -83,12 +89,12 @@ def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
         return False
     if any(hint(x.shape[0]) != hint(q.shape[0]) for x in (k, v)):
         return False
-    if not guard_or_false(q.shape[2] <= _MOST_QUERIES):
+    if not stays_within(q.shape[2], _MOST_QUERIES):
         return False
     # Without a mask flash attention runs, whose tensor cores take a head's queries at once.
     sharing = hint(q.shape[2]) * hint(q.shape[1]) // hint(k.shape[1])
     is_light = mask is not None or sharing <= _MOST_QUERIES
-    return is_light or guard_or_false(k.shape[2] <= _LONGEST_GROUPED_CACHE)
+    return is_light or stays_within(k.shape[2], _LONGEST_GROUPED_CACHE)
 
 
 def _spell_out_attention(rewriter: Rewriter, node: Node) -> None:

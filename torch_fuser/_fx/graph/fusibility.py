@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fuser._fx.graph.buffers import strides_are_seen
+from torch_fuser._fx.graph.limits import stays_within
 from torch_fuser._fx.graph.nodes import (
     argument,
     aten,
@@ -64,8 +65,10 @@ def _sort_refusal(node: Node) -> str:
     if not takes_all and statically_known_true(value(node.args[1]) <= native.MOST_SELECTED):
         return ""
     # A vector's length is often a batch's, for which a guard would compile everything again.
-    holds = statically_known_true if x.dim() == 1 else guard_or_false
-    is_short = holds(length <= native.LONGEST_SORT)
+    limit = native.LONGEST_SORT
+    is_short = (
+        statically_known_true(length <= limit) if x.dim() == 1 else stays_within(length, limit)
+    )
     return "" if is_short else "PyTorch's own kernels are faster for so long a sort"
 
 
