@@ -34,6 +34,7 @@ from torch_fuser._fx.execute.inductor_ops import leave_flex_gradients
 from torch_fuser._fx.execute.lists import batch_lists
 from torch_fuser._fx.execute.mutation import restore_writes
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
+from torch_fuser._fx.execute.waits import delay_waits
 from torch_fuser._fx.graph.buffers import written_operands
 from torch_fuser._fx.graph.contract import Pass, Verifier, describe_interface, require_same
 from torch_fuser._fx.graph.nodes import tensors_of
@@ -97,8 +98,14 @@ REWRITES = [
     Pass(remove_dead_code),
 ]
 # After these the graph is no longer functional.
-WRITES = [Pass(write_in_place), Pass(batch_lists), Pass(restore_writes), Pass(leave_flex_gradients)]
-WRITES += [Pass(accumulate_in_place)]
+WRITES = [
+    Pass(write_in_place),
+    Pass(batch_lists),
+    Pass(restore_writes),
+    Pass(leave_flex_gradients),
+    Pass(accumulate_in_place),
+    Pass(delay_waits),
+]
 
 
 def _run(passes: Sequence[Pass], module: GraphModule, options: Options, history: History) -> None:

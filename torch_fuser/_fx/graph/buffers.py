@@ -23,10 +23,9 @@ _FUNCTIONAL = frozenset(
     run_and_save_rng_state run_with_rng_state scan triton_kernel_wrapper_functional while_loop
     while_loop_stack_output with_effects""".split()  # noqa: SIM905
 )
+_WAIT = "_c10d_functional::wait_tensor"
 # These return their first operand's memory, although their schemas do not say so.
-_UNDECLARED_VIEWS = frozenset(
-    {"aten::unsafe_split", "aten::unsafe_split_with_sizes", "_c10d_functional::wait_tensor"}
-)
+_UNDECLARED_VIEWS = frozenset({"aten::unsafe_split", "aten::unsafe_split_with_sizes", _WAIT})
 _OURS = ("fuser::run", "fuser::run_", "fuser::_run_each", "fuser::uniform")
 
 
@@ -173,8 +172,20 @@ def is_higher_order(node: Node, *names: str) -> bool:
     return isinstance(node.target, HigherOrderOperator) and node.target.name() in names
 
 
+def is_wait(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.name == _WAIT
+
+
+def is_collective(node: Node) -> bool:
+    """One outside c10d, such as DTensor's all-to-all, is known by naming a process group."""
+    if not isinstance(node.target, OpOverload) or is_wait(node):
+        return False
+    names_group = any(each.name == "group_name" for each in node.target._schema.arguments)
+    return names_group or node.target.namespace.endswith("c10d_functional")
+
+
 def has_effects(node: Node) -> bool:
-    if isinstance(node.target, OpOverload) and node.target.namespace.endswith("c10d_functional"):
+    if is_collective(node) or is_wait(node):
         return True  # every rank must make the same calls in the same order
     if isinstance(node.target, OpOverload) and node.target._schema.name == "fuser::_run_each":
         return bool(node.args[1])  # its list of written tensors

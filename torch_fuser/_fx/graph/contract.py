@@ -3,7 +3,8 @@
 A pass keeps, for each value that anything but our own kernels can see, its dtype, device, shape and
 strides, and which other such values it aliases. Those values are the graph's inputs and results,
 and the operands of the ops that we do not generate. It writes to the same inputs, so their version
-counters move alike, and it leaves other side effects in their order.
+counters move alike, and it leaves other side effects in their order. Only the wait for a collective
+may come later.
 """
 
 from collections.abc import Callable, Container
@@ -15,7 +16,13 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from torch_fuser._fx.graph.buffers import aliases, has_effects, is_written, written_operands
+from torch_fuser._fx.graph.buffers import (
+    aliases,
+    has_effects,
+    is_wait,
+    is_written,
+    written_operands,
+)
 from torch_fuser._fx.graph.fusibility import is_fusible
 from torch_fuser._fx.graph.nodes import aten, hint, is_view, tensors_of, value
 from torch_fuser._fx.graph.rewrite import Rewriter
@@ -76,7 +83,9 @@ def describe_interface(graph: Graph) -> dict[str, str]:
         facts[f"the access to input {index}"] = "a write" if is_written(node) else "a read"
     effects = [n for n in graph.nodes if n.op == "call_function" and has_effects(n)]
     effects = [n for n in effects if n.target is not aten._assert_tensor_metadata.default]
-    facts["the side effects"] = str([str(n.target) for n in effects if not written_operands(n)])
+    ordered = [n for n in effects if not (written_operands(n) or is_wait(n))]
+    facts["the side effects"] = str([str(n.target) for n in ordered])
+    facts["the number of waits for collectives"] = str(sum(map(is_wait, effects)))
     return facts
 
 
