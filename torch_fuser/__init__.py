@@ -2,6 +2,7 @@
 
 from torch_fuser import _artifacts as _artifacts
 from torch_fuser import _backend, ops
+from torch_fuser import _exporting as _exporting
 from torch_fuser import _fake as _fake
 from torch_fuser import _overlaps as _overlaps
 from torch_fuser._fuse.api import fuse

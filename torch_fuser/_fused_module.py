@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
+
+from torch_fuser._exporting import SavableCalls
 
 # What a trace fixes: training mode, and autocast's dtype for each device type that has it on.
 Mode = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
@@ -25,6 +27,14 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
 
 
+def _savable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with SavableCalls():
+            return forward(*args, **kwargs)
+
+    return call
+
+
 class FusedModule(GraphModule):
     """Its graph is for the mode that it was fused in. Another mode gets a graph of its own."""
 
@@ -32,6 +42,20 @@ class FusedModule(GraphModule):
     _others: dict[Mode, GraphModule]
     _follows_training: bool
     _fuse_for: Callable[[Mode], GraphModule] | None = None  # a loaded module cannot trace
+
+    @property
+    def graph(self) -> Graph:
+        """torch.export interprets the graph of a GraphModule, so it gets one that calls forward."""
+        if not torch.compiler.is_exporting():
+            return self._graph
+        graph = Graph()
+        inputs = [graph.node_copy(node) for node in self._graph.find_nodes(op="placeholder")]
+        graph.output(graph.call_function(lambda *args: self.forward(*args), tuple(inputs)))
+        return graph
+
+    @graph.setter
+    def graph(self, graph: Graph) -> None:
+        GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
 
     def recompile(self) -> Any:
         code = super().recompile()
@@ -42,6 +66,8 @@ class FusedModule(GraphModule):
             training = self.training if self._follows_training else self._mode[0]
             mode = training, autocast_state()
             run = traced if mode == self._mode else self._forward_for(mode, traced)
+            if torch.compiler.is_exporting():
+                run = _savable(run)
             if not mode[1]:
                 return run(self, *args, **kwargs)
             # The graph has autocast's casts, and none where the model had turned it off.
@@ -61,6 +87,11 @@ class FusedModule(GraphModule):
     @torch._disable_dynamo
     def _forward_for(self, mode: Mode, own: Callable[..., Any]) -> Callable[..., Any]:
         if mode not in self._others and self._fuse_for:
+            if torch.compiler.is_exporting():  # which would make the new graph's constants fake
+                raise RuntimeError(
+                    f"This fused module has no graph yet for training={mode[0]} and this state of "
+                    "autocast. Call it once in this mode before exporting it."
+                )
             self._add(mode, self._fuse_for(mode))
         if mode in self._others:
             return type(self._others[mode]).forward

@@ -45,6 +45,8 @@ PYTHON_LAYERS = [
         "_library",
         "_options",
         "_stats",
+        "_progress",
+        "_exporting",
         "_artifacts",
         "_script",
         "_fake",

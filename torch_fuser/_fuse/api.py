@@ -16,7 +16,7 @@ def fuse(
 
     An exported program's keyword arguments come last in `example_inputs`, in the order of the
     export. The result shares the original's parameters and buffers, and can be saved with
-    `torch.save`.
+    `torch.save`, or exported and saved with `torch.export.save`.
     """
     from torch_fuser._fuse.fuse import fuse
 
