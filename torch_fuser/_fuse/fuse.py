@@ -31,6 +31,7 @@ from torch_fuser._fx.trace import (
     with_symbols_if_possible,
 )
 from torch_fuser._options import Options, parse_options
+from torch_fuser._progress import showing_progress
 
 
 def _parameters(module: GraphModule) -> tuple[list[str], list[str]]:
@@ -158,7 +159,8 @@ def fuse(module: Any, inputs: Sequence[Any], options: Mapping[str, Any] | None) 
     def fuse_for(mode: Mode, suffix: str | None = None) -> GraphModule:
         suffix = f"_{next(numbers)}" if suffix is None else suffix
         attempt = functools.partial(_fuse, module, examples, settings, suffix)
-        with errors_unlogged(), _in_mode(module, mode, flags if mode[0] == first[0] else {}):
+        kept = flags if mode[0] == first[0] else {}
+        with showing_progress("fusing a graph"), errors_unlogged(), _in_mode(module, mode, kept):
             return with_symbols_if_possible(attempt)
 
     flags = {part: part.training for part in module.modules()}

@@ -40,6 +40,7 @@ from torch_fuser._fx.training.partition import partition
 from torch_fuser._fx.training.saved import mark_volatile_inputs
 from torch_fuser._library import native
 from torch_fuser._options import Options
+from torch_fuser._progress import showing_progress
 
 # Takes a fused graph, the module with its constants, and "inference", "forward" or "backward".
 Finisher = Callable[[FusedGraph, GraphModule, str], BoxedFunction]
@@ -134,6 +135,7 @@ class Compilation:
 
     def _trace(self, module: Any, guesses_strides: bool) -> Callable[..., Any]:
         with (
+            showing_progress("compiling a graph"),
             _settings(self._options, guesses_strides),
             inlining_ops(),
             our_formulas(),
@@ -215,7 +217,7 @@ class Compilation:
 
     def _compile_backward(self, traced: GraphModule) -> BoxedFunction:
         try:
-            with _our_work(self._options):
+            with showing_progress("compiling backward"), _our_work(self._options):
                 history = History(traced, self._options)
                 run = self._finish(fuse_graph(traced, self._options, history), traced, "backward")
         except _PassError:

@@ -12,13 +12,12 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
-from tqdm import tqdm
 
 from torch_fuser._fx.execute.regions import operands_of, program_calls
 from torch_fuser._fx.graph.nodes import hint, tensors_of, value
 from torch_fuser._library import native
+from torch_fuser._progress import showing_progress
 
-_QUIET_SECONDS = 2  # before a progress bar appears
 # What TORCH_LOGS=output_code turns on. Only a logger below one of PyTorch's own gets its handler.
 _CODE_LOG = torch._logging.getArtifactLogger("torch._inductor.torch_fuser", "output_code")
 
@@ -83,18 +82,10 @@ def plan_signatures(
         except (RuntimeError, ValueError) as error:
             return error
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "torch_fuser") as pool:
+    cores = len(os.sched_getaffinity(0))
+    with showing_progress("generating code"), ThreadPoolExecutor(cores, "torch_fuser") as pool:
         try:
-            progress = tqdm(
-                pool.map(plan, distinct),
-                desc="torch_fuser: compiling",
-                total=len(distinct),
-                unit="region",
-                leave=False,
-                disable=None,
-                delay=_QUIET_SECONDS,
-            )
-            plans = dict(zip(distinct, progress))
+            plans = dict(zip(distinct, pool.map(plan, distinct)))
         finally:
             pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
     for kernels in () if offline_device else plans.values():
