@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +32,32 @@ def test_a_function_forward_and_backward(device, tmp_path):
     assert "launches</td>" in page and "fuser</th>" in page and '<rect width="80"' in page
     both.plot(tmp_path / "bars.png")
     assert (tmp_path / "bars.png").stat().st_size > 1000
+
+
+def test_mode_goes_to_torch_compile_or_to_the_function(device):
+    class Scaled(torch.nn.Module):
+        def forward(self, x, mode):
+            return x * len(mode)
+
+    x = torch.randn(8, device=device)
+    with mock.patch("torch.compile", wraps=torch.compile) as compile_, assert_fused():
+        assert torch_fuser.compare(lambda x: x + 1, x, mode="reduce-overhead")["fuser"].accurate
+        assert compile_.call_args_list[0].kwargs["options"] == {"cuda_graphs": True}
+        # These two raise unless they get the keyword.
+        assert torch_fuser.compare(Scaled(), x, mode="default")["fuser"].accurate
+        named = torch_fuser.compare(lambda x, **rest: x * len(rest["mode"]), x, mode="bilinear")
+        assert named["fuser"].accurate
+    with pytest.raises(ValueError, match=r"unknown mode 'reduce_overhead'\. Valid modes: default"):
+        torch_fuser.compare(lambda x: x + 1, x, mode="reduce_overhead")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grad", [False, True])
+def test_both_compilers_replay_cuda_graphs(grad):
+    x, weight = torch.randn(8, 64, device="cuda", requires_grad=grad), torch.randn(64).cuda()
+    with assert_fused():
+        result = torch_fuser.compare(rms_norm, x, weight, inductor=True, mode="reduce-overhead")
+    assert all(each.accurate and each.gpu_time.median > 0 for each in result.backends.values())
 
 
 def test_the_users_state_is_left_alone(device):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import json
 import time
 import types
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from torch_fuser._inspect import measure, notebook
 from torch_fuser._inspect.api import check_traceable, explain
 from torch_fuser._inspect.measure import Timing
-from torch_fuser._options import parse_options
+from torch_fuser._options import MODES, parse_options
 from torch_fuser._stats import stats
 
 
@@ -205,12 +206,17 @@ def _invoke(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     return function(*args, **kwargs)
 
 
-def _invoker(backend: str, options: Mapping[str, Any] | None) -> Callable[..., Any]:
+def _invoker(
+    backend: str, mode: str | None, options: Mapping[str, Any] | None
+) -> Callable[..., Any]:
     if backend == "eager":
         return _invoke
     # Dynamo caches on the code object. A new one is compiled anew, whatever was compiled before.
     fresh = types.FunctionType(_invoke.__code__.replace(), globals())
-    settings = dict(options) if options and backend == "fuser" else None
+    if backend == "inductor":
+        return torch.compile(fresh, backend=backend, dynamic=False, mode=mode)
+    # torch.compile does not take both a mode and options.
+    settings = {"cuda_graphs": MODES[mode or "default"], **(options or {})}
     return torch.compile(fresh, backend=backend, dynamic=False, options=settings)
 
 
@@ -319,10 +325,16 @@ class _Trial:
 
 
 def _compare(
-    call: _Call, backends: list[str], options: Mapping[str, Any] | None, device: torch.device
+    call: _Call,
+    backends: list[str],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    device: torch.device,
 ) -> Comparison:
     reference = _Reference(call, device)
-    trials = {name: _Trial(call, _invoker(name, options), reference, device) for name in backends}
+    trials = {
+        name: _Trial(call, _invoker(name, mode, options), reference, device) for name in backends
+    }
     with torch.set_grad_enabled(call.backward):
         report = explain(call.function, *call.args, options=options, **call.kwargs)
     fused = trials["fuser"].fused_launches
@@ -338,9 +350,14 @@ def _compare(
     trials["fuser"].note(launches=fused + len(report.unfused), bytes_moved=moved)
 
     if device.type == "cuda":
-        bandwidth, cuda_graphs = measure.copy_bandwidth(), parse_options(None, options).cuda_graphs
+        bandwidth = measure.copy_bandwidth()
+        has_own_graphs = {
+            "eager": False,
+            "inductor": MODES[mode or "default"],
+            "fuser": parse_options(mode, options).cuda_graphs,
+        }
         for name, trial in trials.items():
-            trial.take_times(reference.floor_bytes, bandwidth, cuda_graphs and name == "fuser")
+            trial.take_times(reference.floor_bytes, bandwidth, has_own_graphs[name])
         for trial in trials.values():  # last, since the profiler slows what follows
             trial.count_launches()
     return Comparison(
@@ -350,6 +367,22 @@ def _compare(
         unfused=[item.op for item in report.unfused],
         backends={name: trial.figures for name, trial in trials.items()},
     )
+
+
+def _take_mode(function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Removes `mode` from the keywords and returns it, if it is meant for torch.compile."""
+    mode = kwargs.get("mode")
+    if not isinstance(mode, str):
+        return None
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        )
+    except (TypeError, ValueError):  # a builtin, which may take anything
+        return kwargs.pop("mode") if mode in MODES else None
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    is_theirs = "mode" in signature.parameters or (takes_any and mode not in MODES)
+    return None if is_theirs else kwargs.pop("mode")
 
 
 def compare(
@@ -366,9 +399,13 @@ def compare(
     Backward is included if an argument or a parameter requires grad, unless `backward` says
     otherwise. `options` are the fuser's, as for torch.compile. It works on copies of the arguments
     and of a module, and leaves the random generators as they were.
+
+    A keyword `mode` goes to torch.compile, for the fuser and Inductor, if it is one of its modes
+    and the function has no parameter of that name.
     """
     check_traceable(function, "compare")
-    parse_options(None, options)
+    mode = _take_mode(function, kwargs)
+    parse_options(mode, options)
     call = _Call(function, args, kwargs, backward=False)
     needs_grad = any(tensor.requires_grad for tensor in call.inputs())
     if backward and not needs_grad:
@@ -380,4 +417,4 @@ def compare(
     backends = ["eager", "inductor", "fuser"] if inductor else ["eager", "fuser"]
     gpus = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1), _uncached_casts():
-        return _compare(call, backends, options, device)
+        return _compare(call, backends, mode, options, device)
