@@ -24,7 +24,7 @@ def _run_exported(
 ) -> list[Tensor]:
     """`kinds` has a letter for each scalar, which says from which list it comes."""
     lists = {"b": iter(bools or ()), "i": iter(ints or ()), "f": iter(floats or ())}
-    scalars = [next(lists[kind]) for kind in kinds]
+    scalars: list[Any] = [next(lists[kind]) for kind in kinds]
     if any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in scalars):
         # This is a trace, in which `run` would fix their values if a tensor needs a gradient.
         return list(torch.ops.fuser._interpret(program, written, tensors, scalars))
