@@ -28,7 +28,7 @@ Expr Reindexer::place(const std::vector<int>& axes, const Expr& index) {
 Expr Reindexer::inside(AxisSet axes) const {
   Expr condition = 1;
   for (const int axis : members(axes))
-    condition = both(condition, less(indices_[axis], old_.extent(axis)));
+    condition = both(condition, inRange(indices_[axis], old_.extent(axis)));
   return condition;
 }
 
@@ -98,6 +98,17 @@ FlatFusion unrollAxis(const FlatFusion& old, int axis) {
       if (position == 0 || (store.axes & only(axis)) != 0) copies.store(store);
     }
   }
+  flat.prune();
+  return flat;
+}
+
+FlatFusion shiftAxis(const FlatFusion& old, int axis, int64_t distance) {
+  FlatFusion flat{.source = old.source, .axes = old.axes};
+  flat.axes[axis] = Expr::index("shifted", old.extent(axis) + distance);
+  ValueBuilder builder(flat);
+  Reindexer copies(old, flat, builder);
+  copies.place({axis}, flat.axes[axis] - distance);
+  for (const FlatStore& store : old.stores) copies.store(store);
   flat.prune();
   return flat;
 }

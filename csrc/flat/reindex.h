@@ -22,7 +22,7 @@ class Reindexer {
         indices_(old.axes),
         copies_(old.values.size(), -1) {}
 
-  // The old axes, outermost first, become the digits of `index`. Where that is past their end,
+  // The old axes, outermost first, become the digits of `index`. Where that is outside them,
   // their loads and stores are masked. Returns the condition that it is not.
   Expr place(const std::vector<int>& axes, const Expr& index);
   Expr formula(const Expr& old) const { return substitute(old, old_.axes, indices_); }
@@ -54,6 +54,9 @@ class Reindexer {
 // The same fusion with one copy of its values and stores for each position along the axis, whose
 // extent is a constant. The axis is left unused.
 FlatFusion unrollAxis(const FlatFusion& old, int axis);
+
+// The same fusion, which reduces nothing, with that many idle positions at the start of the axis.
+FlatFusion shiftAxis(const FlatFusion& old, int axis, int64_t distance);
 
 // The part of a linear index that one thread covers, as axes of `flat`: a digit for each of the old
 // axes that it spans, so that a load has only the digits along which its address moves.

@@ -3,6 +3,9 @@
 // A block takes a square tile. Each tensor crosses global memory with its threads along its own
 // contiguous axis, and those that disagree with the majority are transposed in shared memory. There
 // the tile's 16-byte pieces are swizzled by their row, so that a column lies in different banks.
+#include <set>
+
+#include "flat/reindex.h"
 #include "id_model/id_model.h"
 #include "scheduler/tools/caching.h"
 #include "scheduler/tools/partials.h"
@@ -16,6 +19,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kShortestSide = 8;  // below that, the cache transposes the tile as well as we could
+constexpr int kShortestShifted = 32;
 
 struct Side {
   int axis = 0;
@@ -49,6 +53,19 @@ std::vector<Access> transposedAccesses(const Traffic& traffic, int& axis) {
     if (axis == traffic.unitAxis(access)) found.push_back(access);
   }
   return found;
+}
+
+// How far all the accesses start past the start of a vector along the axis, as a tensor does that a
+// cat has put behind one token. It is 0 if they disagree.
+int64_t misalignment(const FlatFusion& flat, const std::vector<Access>& accesses, int axis,
+                     int vector) {
+  std::set<int64_t> found;
+  for (const Access& access : accesses) {
+    const Expr start = substitute(access.address, flat.axes, Indices(flat.axes.size(), 0));
+    const Expr rest = start % alignment(access.address - start - flat.axes[axis], vector);
+    found.insert(rest.isConstant() ? rest.constant() : 0);
+  }
+  return found.size() == 1 ? *found.begin() : 0;
 }
 
 // Threads run along `along`. Both kinds of loop number their blocks alike.
@@ -98,6 +115,14 @@ ScheduledKernel schedule(const FlatFusion& flat, const TileShape& shape) {
   std::vector<Tensor*> storedTiles;
   for (const Access& access : shape.transposed) {
     transposed.push_back(builder.tensorOf(access));
+    // An asynchronous copy cannot fill what a mask leaves out, so such vectors pass through
+    // registers.
+    if (access.isMasked && !access.isStore()) {
+      transposed.push_back(cacheAfter(*transposed.back(), Memory::Shared));
+      loadedTiles.push_back(transposed.back());
+      cacheAfter(*transposed.back(), Memory::Local);
+      continue;
+    }
     const auto [tile, reader] = routeThroughShared(*transposed.back());
     (access.isStore() ? storedTiles : loadedTiles).push_back(tile);
     if (access.isStore()) transposed.push_back(reader);
@@ -165,6 +190,18 @@ std::optional<Proposal> proposeTranspose(const FlatFusion& flat, const Device& d
   int64_t transposedBytes = 0;  // for each element
   for (const Access& access : shape.transposed) transposedBytes += traffic.elementBytes(access);
   if (shape.transposed.empty()) return std::nullopt;
+
+  const int64_t shift =
+      misalignment(flat, shape.transposed, shape.other.axis, traffic.fullVector());
+  if (shift > 0 && !reduces && flat.estimate(only(shape.other.axis)) >= kShortestShifted) {
+    const auto shifted = std::make_shared<FlatFusion>(shiftAxis(flat, shape.other.axis, shift));
+    if (const std::optional<Proposal> aligned = proposeTranspose(*shifted, device, second)) {
+      return Proposal{
+          aligned->cost,
+          [shifted, schedule = aligned->schedule](const FlatFusion&) { return schedule(*shifted); },
+          /*isFinal=*/true};
+    }
+  }
 
   int64_t side = traffic.fullVector() >= 4 ? 64 : 32;
   while (side > kShortestSide &&

@@ -1,6 +1,7 @@
 """Casts to and from float8, and the ops that move it, bit for bit against eager."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -169,8 +170,16 @@ def test_backward_reads_a_saved_float8(device):
 def test_what_eager_refuses_is_refused(statement, device):
     program = f"fuser 1\n%x = tensor\n%wide = tensor\n%mask = tensor\n%y = {statement}\nreturn %y"
     wide = torch.ones(4, device=device)
-    with pytest.raises(RuntimeError, match=r"Float8|overflow"), allow_declined():
-        torch.ops.fuser.run(program, [wide.to(E4M3), wide, wide > 0], [])
+    inputs = {"x": wide.to(E4M3), "wide": wide, "mask": wide > 0}
+    try:
+        expected = eval(statement.replace("%", ""), vars(torch) | {"aten": torch.ops.aten} | inputs)
+    except RuntimeError as error:
+        with pytest.raises(RuntimeError, match=re.escape(str(error)[:20])), allow_declined():
+            torch.ops.fuser.run(program, [*inputs.values()], [])
+    else:
+        assert device == "cuda"  # where eager takes a few more
+        with allow_declined():
+            assert_same_bits(torch.ops.fuser.run(program, [*inputs.values()], []), [expected])
 
 
 def test_other_ops_on_float8_stay_in_pytorch_and_their_neighbours_fuse(device):

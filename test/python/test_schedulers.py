@@ -350,3 +350,14 @@ def test_a_thread_keeps_its_points_for_many_partners(device):
     a, b = (random(n * WIDER**2, 12, device=device, grad=False) for n in (100, 128))
     (source,) = check(distances, [a, b], ["pointwise"])
     assert "< 32; ++" in source
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_transpose_behind_a_few_tokens_loads_vectors(tokens, device):
+    def function(patches, first, positions):
+        return torch.cat([first.expand(2, -1, -1), patches.mT], 1) + positions
+
+    shapes = (2, 24, 44), (tokens, 24), (44 + tokens, 24)
+    inputs = [random(*shape, device=device, dtype=BF16, grad=False) for shape in shapes]
+    (source,) = check(function, inputs, ["transpose"])
+    assert "loadVector<4>" in source
