@@ -165,6 +165,12 @@ def test_cublas_keeps_awkward_shapes(left, right):
     )
 
 
+@pytest.mark.parametrize(("left", "right"), [((70, 3, 3), (70, 3, 1)), ((9, 2, 32), (9, 32, 3))])
+def test_a_batch_of_tiny_matmuls_fuses_in_training_too(left, right, device):
+    inputs = [values(*shape, device=device).requires_grad_() for shape in (left, right)]
+    assert_like_eager(lambda a, b: (a.tanh() @ b).sin(), inputs)
+
+
 def test_a_stored_program_runs_any_number_of_tokens(device):
     program = """fuser 1
 %0 = tensor

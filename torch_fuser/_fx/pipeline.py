@@ -24,6 +24,7 @@ from torch_fuser._fx.decompose.scatters import rewrite_scatters
 from torch_fuser._fx.decompose.small_products import take_small_products
 from torch_fuser._fx.decompose.sorted_sums import rewrite_sorted_sums
 from torch_fuser._fx.decompose.strided import rewrite_strided
+from torch_fuser._fx.decompose.tiny_products import rewrite_tiny_products
 from torch_fuser._fx.execute.check_passes import History
 from torch_fuser._fx.execute.custom_ops import (
     WantsContiguous,
@@ -76,6 +77,7 @@ REWRITES = [
     Pass(rewrite_sorted_sums),
     Pass(rewrite_associative_scans),
     Pass(split_lists),
+    Pass(rewrite_tiny_products),
     Pass(take_small_products),
     Pass(decompose),
     Pass(name_dtypes),  # for what PyTorch's decompositions left unnamed

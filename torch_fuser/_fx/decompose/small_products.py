@@ -20,7 +20,7 @@ from torch_fuser._options import Options, short_name
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 # Each with the name of its additive mask.
-_ATTENTION = {
+_ATTENTION: dict[Any, str | None] = {
     aten._scaled_dot_product_flash_attention.default: None,
     aten._scaled_dot_product_flash_attention_for_cpu.default: "attn_mask",
     aten._scaled_dot_product_efficient_attention.default: "attn_bias",
@@ -99,10 +99,10 @@ def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
 
 def _spell_out_attention(rewriter: Rewriter, node: Node) -> None:
     name = _ATTENTION[node.target]
-    mask = argument(node, name) if name else None
+    mask: Any = argument(node, name) if name else None
     if not _is_small_attention(node, mask, rewriter.options):
         return
-    scale = argument(node, "scale")
+    scale: Any = argument(node, "scale")
     scale = value(node.args[0]).shape[-1] ** -0.5 if scale is None else scale
     last = node.prev
     result = rewriter.call(node, _attend, *node.args[:3], mask, argument(node, "is_causal"), scale)
