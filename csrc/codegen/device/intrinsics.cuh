@@ -241,12 +241,13 @@ FUSER_DEVICE uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int
 // sums += a[16, 16] times b[16, 8], in float16 or bfloat16. With g = lane / 4 and t = lane % 4, a
 // lane has two elements along K in each word: a[0] of row g and a[1] of row g + 8 from 2t on, a[2]
 // and a[3] likewise from 2t + 8 on, and b[0] and b[1] of column g from 2t and 2t + 8 on. It gets
-// the columns 2t and 2t + 1, of row g and then of row g + 8.
-#define FUSER_MMA(type)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32" type type                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+// the columns 2t and 2t + 1, of row g and then of row g + 8. It is volatile, so that it never sinks
+// into a branch that only some lanes take.
+#define FUSER_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32" type type                      \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 template <bool IsHalf>
 FUSER_DEVICE void mma(float* sums, const uint32_t* a, const uint32_t* b) {
   if constexpr (IsHalf) {
