@@ -32,7 +32,11 @@ class Regions : public testing::Test {
   int relu(int x) { return add("aten.relu.default", {x}); }
   int mul(int a, int b) { return add("aten.mul.Tensor", {a, b}); }
   int t(int x) { return add("aten.t.default", {x}); }
-  int mm(int a, int b) { return add("aten.mm.default", {a, b}); }
+  int mm(int a, int b) {
+    const int result = add("aten.mm.default", {a, b});
+    graph.nodes.back().refusal = "cuBLAS is faster";
+    return result;
+  }
   void write(int destination, int source) {
     add("aten.copy_.default", {destination, source});
     graph.nodes.back().results.clear();

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, compiled, random, results_and_gradients
+from compiling import assert_like_eager, compiled, random, results_and_gradients, saved_tensors
 from helpers import assert_fused
 from test_schedulers import MORE, ON_GPU, check, kernels_of, tiny_device  # noqa: F401
 from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
 
@@ -136,3 +137,18 @@ def test_the_op_outside_kernels(device):
     assert torch.equal(torch.ops.fuser.associative_scan([x], 1, adding)[0], x.cumsum(1))
     with pytest.raises(RuntimeError, match="must take two tensors for each of the 2 inputs"):
         torch.ops.fuser.associative_scan([x, x], 1, adding)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("name", ["logcumsumexp", "cumsum", "softmax"])
+def test_backward_looks_for_a_maximum_in_the_very_values_of_forward(name, checkpointed, device):
+    def ordered(x):
+        return getattr(x.exp(), name)(-1) * 2
+
+    def function(x):
+        y = checkpoint(ordered, x, use_reentrant=False) if checkpointed else ordered(x)
+        return x - y.amax(-1, keepdim=True)
+
+    x = random(40, 16, device=device)
+    assert sum(saved.shape == x.shape for saved in saved_tensors(compiled(function), x)) == 2
+    assert_like_eager(function, [x])

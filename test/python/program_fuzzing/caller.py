@@ -95,6 +95,7 @@ class Caller:
         masks = {}
 
         def call(x, z):  # as with a model's own state, a checkpoint is not given the other inputs
+            self.seen["forward calls"] = self.seen.get("forward calls", 0) + 1
             results, drawn = module(*(inputs | {"x": x, "z": z}).values())
             masks.update({} if masks else drawn)
             return tuple(results)

@@ -109,6 +109,12 @@ def find_failure(program, device, backend="fuser"):
     ):
         if any(warning in str(each.message) for each in said):
             expected = {label: value for label, value in expected.items() if subject not in label}
+    # It also lists that a checkpoint may need no second forward, and so repeat no write.
+    if (
+        seen["forward calls"] < expected.pop("forward calls")
+        and program.source().count("state") > 1
+    ):
+        raise InvalidError
     for label, value in expected.items():
         if fault := _difference(seen.get(label), value, exact.get(label), epsilon):
             return f"{label}: {fault}"

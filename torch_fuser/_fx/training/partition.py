@@ -92,6 +92,26 @@ class _Chooser:
             self.depth[node] = depth + is_call
             if short_name(node.target) in COSTLY_OPS or any(s in self.costly for s in sources):
                 self.costly.update([node] if node in self.fusible else [])
+        self.matched = self._matched_reductions()
+
+    def _matched_reductions(self) -> set[Node]:
+        """Forward's sums and scans on which a test for equality in backward depends.
+
+        That is how backward finds where a maximum was. Another kernel may add in another order, and
+        then no element would match.
+        """
+        tests = self.graph.find_nodes(op="call_function", target=aten.eq.Tensor)
+        ends = {
+            n for n in self.graph.nodes if is_reduction(n) or not (n in self.fusible or is_view(n))
+        }
+        sources = _ancestors([test for test in tests if test not in self.forward], ends)
+        return {
+            node
+            for node in sources
+            if is_reduction(node)
+            and node in self.forward
+            and any(x.is_floating_point() for x in tensors_of(node))
+        }
 
     def saved_values(self) -> list[Node]:
         in_backward, gradients = _ancestors(self.gradients), set(self.gradients)
@@ -179,6 +199,10 @@ class _Chooser:
     def _can_recompute(self, node: Node) -> bool:
         if node.op != "call_function":
             return node.op == "get_attr"
+        if node in self.matched or (
+            node.target is operator.getitem and node.args[0] in self.matched
+        ):
+            return False
         if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE and is_tensor(node):
             return False
         if is_view(node) or node not in self.forward:
