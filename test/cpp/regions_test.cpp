@@ -62,7 +62,7 @@ TEST_F(Regions, OpsSinkToTheirReader) {
   const int x = input();
   const int gate = relu(mm(x, x));
   EXPECT_EQ(steps({mul(gate, mm(x, x))}), "mm mm [relu mul]");
-  EXPECT_THAT(partition.unfused[0].reason, HasSubstr("not in the table"));
+  EXPECT_THAT(partition.unfused[0].reason, HasSubstr("cuBLAS is faster"));
 }
 
 TEST_F(Regions, OpsAreHoistedToThoseThatReadTheSameTensor) {
