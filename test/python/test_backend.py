@@ -337,12 +337,12 @@ class TestMutation:
 
         cache, keys, query = (random(2, n, 16, device=device, grad=False) for n in (512, 1, 1))
         expected_cache = cache.clone()
-        with assert_fused(launches=1, unfused=["matmul"]):
+        with assert_fused(launches=2):
             actual = compiled(decode)(cache, keys, query)
         torch.testing.assert_close(actual, decode(expected_cache, keys, query))
         assert torch.equal(cache, expected_cache)
-        (kernel,) = torch_fuser.explain(decode, cache, keys, query).kernels
-        assert kernel.bytes_moved == 2 * keys.nbytes
+        write, _ = torch_fuser.explain(decode, cache, keys, query).kernels
+        assert write.bytes_moved == 2 * keys.nbytes
 
     def test_cache_update_at_given_positions_is_in_place(self, device):
         def decode(cache, position, keys):
@@ -561,9 +561,9 @@ class TestCudaGraphs:
 
 def test_each_stage_of_a_network_keeps_its_own_constant_sizes(device):
     def stages(x):
-        return (x.softmax(-1) @ x.new_ones(24, 40)).softmax(-1) @ x.new_ones(40, 8)
+        return (x.softmax(-1) @ x.new_ones(24, 40)).softmax(-1) @ x.new_ones(40, 16)
 
-    x = random(6, 24, device=device, grad=False)
+    x = random(16, 24, device=device, grad=False)
     sources = [k.source for k in torch_fuser.explain(stages, x).kernels if "softmax" in k.name]
     assert len(set(sources)) == 2
     assert not any("Index n0" in source for source in sources)

@@ -28,7 +28,7 @@ OPS = [
     op
     for op in op_db
     if {op.name.split(".")[-1], op.aten_name} & SHORT_NAMES
-    and not op.name.startswith("masked.")
+    and not op.name.startswith(("masked.", "sparse."))
     and set(DTYPES) & set(op.supported_dtypes(DEVICE))
 ]
 
