@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "ir/ops.h"
 #include "passes/passes.h"
 #include "support/containers.h"
