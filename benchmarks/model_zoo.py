@@ -16,9 +16,11 @@ class _Text(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.settings: dict[str, int] = {}
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        return self.model(**inputs)[0]  # the loss if there are labels, or else the logits
+        """The loss if there are labels, or else the logits."""
+        return self.model(**inputs, **self.settings)[0]
 
 
 class _Images(nn.Module):
@@ -57,6 +59,11 @@ def _llama(batch: tuple[int, int], small: bool, train: bool) -> Built:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     return _text("LlamaForCausalLM", batch, small, train, num_hidden_layers=8, **sizes, **heads)
+
+
+def _last_logits(built: Built) -> Built:
+    built[0].settings["logits_to_keep"] = 1
+    return built
 
 
 def _qwen3(small: bool, train: bool) -> Built:
@@ -142,6 +149,14 @@ MODELS = {
     "resnet50.train": Model(True, _resnet),
     "bert": Model(False, lambda *how: _text("BertForMaskedLM", (1, 128), *how)),
     "llama": Model(False, lambda *how: _llama((1, 16), *how)),
+}
+
+PREFILLS = {
+    "llama.prefill": Model(False, lambda *how: _last_logits(_llama((4, 2048), *how))),
+    "gpt2.prefill": Model(
+        False, lambda *how: _last_logits(_text("GPT2LMHeadModel", (16, 1024), *how))
+    ),
+    "bert.prefill": Model(False, lambda *how: _text("BertModel", (32, 512), *how)),
 }
 
 _SHALLOW = {"num_hidden_layers": 4, "hidden_size": 768, "vocab_size": 32000}

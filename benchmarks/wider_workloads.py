@@ -142,6 +142,24 @@ def _gated_block(name: str, rows: int) -> Workload:
     return Workload(name, "decode", gated_block, (*inputs, _weight(4, (4096, 14336), (32, 80))))
 
 
+def gelu_block(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
+    return x + F.linear(F.gelu(F.linear(x, up, up_bias), approximate="tanh"), down, down_bias)
+
+
+def swiglu_block(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def mlp_workloads(gates: bool, tokens: int, width: int, hidden: int) -> list[Workload]:
+    """Forward, and forward with backward."""
+    x, wide, narrow = Input((tokens, width), (72, 40)), (hidden, width), (width, hidden)
+    up, down = _weight(1, wide, (48, 40)), _weight(3, narrow, (40, 48))
+    if gates:
+        return _make("epilogue", swiglu_block, x, up, up, down, modes=_BOTH)
+    biases = Input((hidden,), (48,)), Input((width,), (40,))
+    return _make("epilogue", gelu_block, x, up, biases[0], down, biases[1], modes=_BOTH)
+
+
 def _positions(fraction: int, shapes: Shapes, device: str) -> Tensor:
     return torch.randint(shapes[0][0] // fraction, shapes[-1], device=device)
 
@@ -300,4 +318,6 @@ WIDER_WORKLOADS = [
         _weight(1, (28672, 4096), (24, 128), torch.uint8),
         Input((28672, 64), (24, 2)),
     ),
+    *mlp_workloads(False, 16384, 768, 3072),
+    *mlp_workloads(True, 8192, 1024, 3072),
 ]

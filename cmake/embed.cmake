@@ -5,7 +5,8 @@ set(gpu types.cuh intrinsics.cuh)
 set(emulator types.cuh emulator_calls.h host_intrinsics.cuh)
 set(common narrow_floats.cuh scalars.cuh memory.cuh math.cuh)
 set(optional special.cuh random.cuh atomics.cuh reducers.cuh thread_group.cuh group_reduce.cuh
-             group_scan.cuh group_sort.cuh list.cuh product.cuh)
+             group_scan.cuh group_sort.cuh list.cuh product.cuh hopper_intrinsics.cuh matmul.cuh)
+string(REPLACE hopper_ host_hopper_ emulated "${optional}")
 
 # Sets `literal` to the headers as one C++ string, and `digest` to their hash.
 function(join_headers)
@@ -20,7 +21,7 @@ function(join_headers)
 endfunction()
 
 set(source "#include \"codegen/prelude.h\"\nnamespace fuser {\n")
-join_headers(${emulator} ${common} ${optional})
+join_headers(${emulator} ${common} ${emulated})
 string(APPEND source "const Prelude kEmulatorPrelude = {${literal}, ${digest}};\n")
 join_headers(${gpu} ${common})
 string(APPEND source "const Prelude kGpuPrelude = {${literal}, ")

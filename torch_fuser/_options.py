@@ -13,7 +13,7 @@ MODES = {
     "max-autotune": True,
     "max-autotune-no-cudagraphs": False,
 }
-_SWITCHES = ("check", "chunk_losses", "cuda_graphs", "eager_rounding")
+_SWITCHES = ("check", "chunk_losses", "cuda_graphs", "eager_rounding", "large_matmuls")
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,10 @@ class Options:
     cuda_graphs: bool = False
     check: bool = False
     chunk_losses: bool | None = None  # None leaves it to their sizes
+    large_matmuls: bool = False
     exclude: frozenset[str] = frozenset()
-    # For explain(): plan for a GPU wherever the tensors are.
-    offline: bool = False
+    # For explain(): the GPU to plan for wherever the tensors are, such as "sm_90".
+    offline: str = ""
     # False where sizes are symbolic only so that the graph is right for any.
     expect_new_sizes: bool = True
     # For fuse(): autograd will differentiate the finished graph.

@@ -1,6 +1,7 @@
 #include "codegen/printer.h"
 
 #include <array>
+#include <optional>
 
 #include "codegen/expressions.h"
 #include "codegen/source_writer.h"
@@ -14,11 +15,8 @@ using Kind = Statement::Kind;
 
 class Printer {
  public:
-  Printer(const KernelIr& kernel, bool isPart)
-      : kernel_(kernel),
-        isPart_(isPart),
-        written_(kernel.fusion->buffers.size()),
-        read_(written_) {}
+  explicit Printer(const KernelIr& kernel, std::optional<RunBy> part = std::nullopt)
+      : kernel_(kernel), part_(part), written_(kernel.fusion->buffers.size()), read_(written_) {}
 
   PrintedKernel print(const std::string& head) {
     declareHardware();
@@ -78,11 +76,11 @@ class Printer {
     const int cluster = kernel_.launched(Parallel::Cluster);
     const std::map<Parallel, std::string> sources = {
         {Parallel::BlockX, cluster > 1 ? str("blockIdx.x / ", cluster)
-                           : isPart_   ? "block"
+                           : part_     ? "block"
                                        : "blockIdx.x"},
         {Parallel::BlockY, "blockIdx.y"},
         {Parallel::Cluster, str("blockIdx.x % ", cluster)},
-        {Parallel::ThreadX, "threadIdx.x"},
+        {Parallel::ThreadX, part_ == RunBy::Warp ? "threadIdx.x % 32" : "threadIdx.x"},
         {Parallel::ThreadY, "threadIdx.y"}};
     for (const auto& [parallel, hardware] : kernel_.hardware) {
       if (hardware.index.isConstant()) continue;
@@ -396,7 +394,7 @@ class Printer {
   }
 
   const KernelIr& kernel_;
-  const bool isPart_;
+  const std::optional<RunBy> part_;
   SourceWriter out_;
   std::vector<bool> written_;  // by buffer
   std::vector<bool> read_;
@@ -415,15 +413,15 @@ class Printer {
 
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks) {
   const int threads = kernel.launched(Parallel::ThreadX) * kernel.launched(Parallel::ThreadY);
-  return Printer(kernel, false).print(kernelHead(name, threads, minimumBlocks));
+  return Printer(kernel).print(kernelHead(name, threads, minimumBlocks));
 }
 
 PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name) {
-  return Printer(kernel, false).print(str("FUSER_DEVICE void ", name, "(\n    "));
+  return Printer(kernel).print(str("FUSER_DEVICE void ", name, "(\n    "));
 }
 
-PrintedKernel printPart(const KernelIr& kernel, const std::string& name) {
-  return Printer(kernel, true)
+PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy) {
+  return Printer(kernel, runBy)
       .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    "));
 }
 

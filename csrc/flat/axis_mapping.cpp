@@ -59,23 +59,31 @@ AxisMapping::AxisMapping(const std::vector<const Tensor*>& subgraph,
   for (const Tensor* tensor : subgraph) {
     if (tensor->op.kind == OpKind::Reduce && computed(tensor)) reductions.push_back(tensor);
   }
-  const bool contracts = std::ranges::any_of(reductions, &Tensor::contracts);
-  if (!contracts) outputs_ = reductions;
+  const bool hasPrologues = std::ranges::any_of(reductions, [](const Tensor* tensor) {
+    return tensor->contracts() && tensor->op.contraction != Contraction::Matmul;
+  });
+  const auto isWhereUsed = [&](const Tensor* tensor) {
+    return tensor->op.kind == OpKind::Reduce &&
+           (hasPrologues || (tensor->contracts() && computed(tensor)));
+  };
+  std::ranges::copy_if(reductions, std::back_inserter(outputs_), std::not_fn(isWhereUsed));
+  std::erase_if(reductions, std::not_fn(isWhereUsed));
   for (const Tensor* tensor : stored) appendUnique(outputs_, tensor);
-  const auto extentOf = [&](const Id* id) {
-    return contracts && id->isReduction() ? 1 : id->extent;
+  const auto extentOf = [&](const Tensor* tensor, const Id* id) {
+    return isWhereUsed(tensor) && id->isReduction() ? 1 : id->extent;
   };
   const auto volume = [&](const Tensor* tensor) {
     Expr result = 1;
-    for (const Id* id : tensor->logical) result = result * extentOf(id);
+    for (const Id* id : tensor->logical) result = result * extentOf(tensor, id);
     return result;
   };
 
   for (const Tensor* tensor : subgraph) {
     Indices& mapped = mapped_[tensor];
     for (const Id* id : tensor->logical)
-      mapped.push_back(id->isBroadcast() || (contracts && id->isReduction()) ? 0 : unknown());
-    if (!computed(tensor) || (contracts && tensor->op.kind == OpKind::Reduce)) continue;
+      mapped.push_back(id->isBroadcast() || (isWhereUsed(tensor) && id->isReduction()) ? 0
+                                                                                       : unknown());
+    if (!computed(tensor) || isWhereUsed(tensor)) continue;
     for (const Tensor* operand : tensor->operands) {
       producers_[tensor].push_back(operand);
       consumers_[operand].push_back(tensor);
@@ -88,13 +96,13 @@ AxisMapping::AxisMapping(const std::vector<const Tensor*>& subgraph,
   }
   Indices mapped;
   for (const Id* id : largest->logical) {
-    mapped.push_back(newAxis(extentOf(id)));
+    mapped.push_back(newAxis(extentOf(largest, id)));
     if (!mapped.back().isConstant()) axes_.push_back(mapped.back());
   }
   mapped_[largest] = mapped;
   if (outputs_.size() > 1) propagate(largest);
   for (const Tensor* output : outputs_) guessRest(output);
-  if (contracts) addReducedAxes(reductions);
+  addReducedAxes(reductions);
   std::erase_if(mapped_, [&](const auto& entry) { return !contains(outputs_, entry.first); });
   FUSER_SUPPORTED(count(axes_) <= kMaxAxes, "a tensor has more than ", kMaxAxes, " axes");
   while (refine()) {
@@ -123,7 +131,7 @@ void AxisMapping::addReducedAxes(const std::vector<const Tensor*>& reductions) {
 }
 
 Indices AxisMapping::of(const Tensor& reduction, Indices at) const {
-  if (!reducesWhereUsed()) return of(&reduction);
+  if (!reducesWhereUsed(&reduction)) return of(&reduction);
   const Expr& along = along_.at(&reduction);
   for (const Expr& axis : axes_) {
     const auto uses = [&](const Expr& index) { return dependsOn(index, axis); };
@@ -250,7 +258,7 @@ void AxisMapping::requireOneToOne() const {
   for (const Tensor* output : outputs_) {
     Indices used;
     for (int i = 0; i < output->rank(); ++i) {
-      if (reducesWhereUsed() && output->logical[i]->isReduction()) continue;
+      if (reducesWhereUsed(output) && output->logical[i]->isReduction()) continue;
       // The index must be a number written with axes for digits.
       Expr rest = of(output)[i];
       Expr span = 1;

@@ -7,6 +7,7 @@
 //
 // In a kernel with a contraction no reduction is an output. Each is computed at whatever index it
 // is used, and runs along an axis that the contractions add: so q[d] and q[d + 32] are two sums.
+// Beside a Matmul, before which nothing is computed, that holds only for the Matmul.
 #pragma once
 
 #include <unordered_map>
@@ -29,7 +30,7 @@ class AxisMapping {
   // An output's logical indices, those of reduced axes too.
   const Indices& of(const Tensor* output) const { return mapped_.at(output); }
 
-  bool reducesWhereUsed() const { return !along_.empty(); }
+  bool reducesWhereUsed(const Tensor* reduction) const { return along_.contains(reduction); }
   // The logical indices of a reduction whose result is needed at `at`. Throws a Refusal if it
   // cannot be had there.
   Indices of(const Tensor& reduction, Indices at) const;

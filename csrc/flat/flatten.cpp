@@ -205,7 +205,8 @@ class Flattener {
       ++pending.visited;
       const bool reduces = tensor->op.kind == OpKind::Reduce;
       Element element = operandElement(*tensor, operand, reduces ? mapping_.of(*tensor, at) : at);
-      const Expr within = reduces && !mapping_.reducesWhereUsed() ? 1 : both(mask, element.exists);
+      const Expr within =
+          reduces && !mapping_.reducesWhereUsed(tensor) ? 1 : both(mask, element.exists);
       if (within == 0) continue;
       if (gathers && operand == 0) pointAt(*tensor, pending.values, element.indices);
       for (const Expr& index : element.indices) {

@@ -20,7 +20,7 @@ void runFlatPasses(FlatFusion& flat, const Device& device) {
   run("arrangeAxes", arrangeAxes);
   if (optimizationEnabled("share_divisors")) run("shareDivisors", shareDivisors);
   if (!multiplies || attends) requireSafeWrites(flat);
-  if (multiplies || attends) return;
+  if (multiplies || attends || !flat.contractions(Contraction::Matmul).empty()) return;
   run("tileForReuse", [&](FlatFusion& same) { tileForReuse(same, device.cacheBytes); });
 }
 

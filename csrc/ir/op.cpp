@@ -85,6 +85,7 @@ std::string toString(const Op& op) {
     case OpKind::Math:
       return std::string(info(op.math).name);
     case OpKind::Reduce:
+      if (op.contraction == Contraction::Matmul) return "matmul";
       if (op.contraction != Contraction::None)
         return op.contraction == Contraction::Product ? "product" : "softmax_mean";
       return std::string(info(op.reducer).name);

@@ -107,6 +107,7 @@ bool storesVectors(StoreMode mode, Type type);
 enum class Contraction : uint8_t {
   None,
   Product,  // sum(a * b). Both hold values of the dtype `source`.
+  Matmul,   // a Product that is large enough for the mainloop of device/matmul.cuh
   // sum(softmax(a) * b). If every `a` is -inf that is NaN, or 0 if `value` is true.
   SoftmaxMean
 };

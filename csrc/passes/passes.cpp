@@ -7,6 +7,7 @@ namespace fuser {
 void runPasses(Fusion& fusion, const Device& device) {
   if (optimizationEnabled("move_repeats")) moveRepeats(fusion);
   mergeSoftmaxProducts(fusion);
+  markLargeProducts(fusion, device);
   splitMoments(fusion, device);
   if (optimizationEnabled("merge_reductions")) mergeReductions(fusion, device);
   reduceParts(fusion);

@@ -26,6 +26,10 @@ void moveRepeats(Fusion& fusion);
 // Makes one reduction of a softmax and the product that it weights, as in attention.
 void mergeSoftmaxProducts(Fusion& fusion);
 
+// On Hopper, makes a Matmul of each 16-bit product that has no batch and more than 32 rows and
+// columns. Those with fewer are bound by memory.
+void markLargeProducts(Fusion& fusion, const Device& device);
+
 // Computes a mean and a variance in two passes, where a block can hold what they reduce.
 void splitMoments(Fusion& fusion, const Device& device);
 

@@ -24,6 +24,7 @@ struct NodeFacts {
   std::vector<int> reads;         // values
   bool isView = false;
   bool isBarrier = false;
+  bool leads = false;
   // Which span between side effects it is in. Nothing moves from one to another. A change of
   // device starts one too.
   int span = 0;

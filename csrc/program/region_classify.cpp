@@ -62,6 +62,7 @@ class Classifier {
       facts.use = NodeUse::Free;
     }
     facts.isBarrier = node.barrier || (isWrite(node) && facts.use == NodeUse::Outside);
+    facts.leads = node.leads;
 
     const bool hasDevice = facts.isInRegion() && !facts.isView && !node.device.empty();
     if (hasDevice && !device_.empty() && node.device != device_) ++span_;

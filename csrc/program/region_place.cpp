@@ -100,6 +100,9 @@ class Placer {
       earliest = std::max(earliest, memory_[tensor].writtenAt + 1);
       memory_[tensor].readers.push_back(node);
     }
+    if (facts.leads) {
+      for (int source : placement.sources) earliest = std::max(earliest, nodes_[source].slot + 1);
+    }
     placement.original = placement.slot = now_ = std::max(now_, earliest);
     if (facts.use == NodeUse::Outside) {
       ++now_;
@@ -125,7 +128,7 @@ class Placer {
   void formGroups() {
     std::map<std::pair<int, int>, int> firstReaders;  // by tensor and slot
     for (int node = 0; node < count(nodes_); ++node) {
-      if (!isInRegion(node)) continue;
+      if (!isInRegion(node) || facts_.nodes[node].leads) continue;
       const auto meet = [&](int other) {
         if (!isInRegion(other) || nodes_[other].slot != nodes_[node].slot) return;
         const int group = groupOf(node);

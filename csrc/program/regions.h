@@ -46,6 +46,8 @@ struct OpGraph {
     bool trivial = false;
     bool cheap = false;    // each region that reads it should compute it, rather than load it
     bool rounded = false;  // its 16-bit results are rounded for all their readers
+    // It starts a kernel, as a large matmul does, so it goes with its readers, not its operands.
+    bool leads = false;
   };
 
   std::vector<Value> values;

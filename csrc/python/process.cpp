@@ -58,6 +58,13 @@ void bindProcess(py::module_& module) {
     const Device& gpu = gpuTarget(ordinal).device;
     return str(gpu.name, ", sm_", gpu.architecture, ", ", gpu.multiprocessors, " multiprocessors");
   });
+  // Of the described GPU, else of that one, else of the emulator's. 0 if it lacks wgmma.
+  module.def("matmul_clusters", [](const std::string& offlineDevice, std::optional<int> gpu) {
+    const Target& target = !offlineDevice.empty() ? offlineTarget(offlineDevice)
+                           : gpu                  ? gpuTarget(*gpu)
+                                                  : emulatorTarget();
+    return target.device.hasWgmma() ? target.device.multiprocessors / 2 : 0;
+  });
   module.def("gpu_refusal", gpuRefusal);
   module.def("set_emulated_device", setEmulatedDevice);
   module.def("host_compiler", emulator::hostCompilerPath);

@@ -63,6 +63,7 @@ OpGraph::Node toNode(py::handle object) {
   node.aliases = field<bool>(object, "aliases");
   node.cheap = field<bool>(object, "cheap");
   node.rounded = field<bool>(object, "rounded");
+  node.leads = field<bool>(object, "leads");
   return node;
 }
 

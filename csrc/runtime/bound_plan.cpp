@@ -31,6 +31,13 @@ class Bound final : public BoundPlan {
     for (const PlannedKernel& kernel : plan_->kernels) {
       launches_.push_back({valueOf(kernel.blocksX), valueOf(kernel.blocksY), valuesOf(kernel.sizes),
                            valueOf(kernel.bytesMoved)});
+      for (const MatmulOperand& operand : kernel.matrices) {
+        launches_.back().matrices.push_back(
+            {operand.buffer,
+             2 * valueOf(operand.offset),
+             {nullptr, valueOf(operand.lines), valueOf(operand.length),
+              2 * valueOf(operand.stride)}});
+      }
     }
     for (const auto& [result, input] : plan_->reusable)
       buffers_[result].reusable = plan_->buffers[input].position;
@@ -41,6 +48,7 @@ class Bound final : public BoundPlan {
     // Kept from call to call, so that a warm one allocates nothing of its own.
     thread_local std::vector<char*> pointers;
     thread_local std::vector<uint64_t> slots;
+    thread_local std::vector<Matrix> matrices;
     char* workspace =
         workspaceBytes_ > 0 ? static_cast<char*>(allocator.workspace(workspaceBytes_)) : nullptr;
     pointers.resize(buffers_.size());
@@ -69,7 +77,10 @@ class Bound final : public BoundPlan {
       appendAll(slots, bound.sizes);
       for (const int argument : kernel.arguments)
         slots.push_back(slotOf(plan_->arguments[argument].read(call)));
-      const Launch launch{bound.blocksX, bound.blocksY, slots, call.stream};
+      matrices.clear();
+      for (const auto& [buffer, offsetBytes, shape] : bound.matrices)
+        matrices.emplace_back(shape).data = pointers[buffer] + offsetBytes;
+      const Launch launch{bound.blocksX, bound.blocksY, slots, call.stream, {}, matrices};
       if (emulated) {
         emulate(k, launch, pointers);
       } else {
@@ -99,11 +110,17 @@ class Bound final : public BoundPlan {
     int writers = 0;
     int lastUse = -1;
   };
+  struct BoundMatrix {
+    int buffer = 0;
+    int64_t offsetBytes = 0;
+    Matrix shape;
+  };
   struct BoundLaunch {
     int64_t blocksX = 0;
     int64_t blocksY = 0;
     std::vector<int64_t> sizes;
     int64_t bytesMoved = 0;
+    std::vector<BoundMatrix> matrices;
   };
 
   // A temporary takes the first gap that is free from its first kernel to its last.

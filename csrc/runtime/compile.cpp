@@ -74,8 +74,9 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
   if (debugEnabled("validate")) validateGraphs(fusion);
   KernelIr lowered = lower(fusion, device);
   if (scheduled.isDependent) overlapWithNeighbours(lowered);
-  PrintedKernel printed =
-      isAlone ? printKernel(lowered, name, scheduled.minimumBlocks) : printPart(lowered, name);
+  PrintedKernel printed = isAlone              ? printKernel(lowered, name, scheduled.minimumBlocks)
+                          : scheduled.mainloop ? printPart(lowered, name, RunBy::Warp)
+                                               : printPart(lowered, name, RunBy::Block);
   debugPrint("cuda", [&] { return printed.code; });
 
   std::vector<bool> writes(fusion.buffers.size());
@@ -104,8 +105,12 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
 // Only kernels as short as those around a small product gain from it.
 bool overlapsLaunches(const std::vector<Segment>& segments, const Device& device) {
   const auto multiplies = [](const Segment& piece) { return piece.proposal.siblingThreads > 0; };
+  const auto isLong = [](const Segment& piece) {
+    return !piece.flat.contractions(Contraction::Matmul).empty();
+  };
   return device.architecture >= kDependentLaunchArchitecture && segments.size() > 1 &&
-         std::ranges::any_of(segments, multiplies) && optimizationEnabled("dependent_launch");
+         std::ranges::any_of(segments, multiplies) && std::ranges::none_of(segments, isLong) &&
+         optimizationEnabled("dependent_launch");
 }
 
 void markSteadyBuffers(Fusion& fusion) {
@@ -142,6 +147,10 @@ std::vector<int> statementsOf(const Fusion& fusion) {
 
 PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& name,
                          const Device& device) {
+  if (scheduled.mainloop) {
+    return wrapInMainloop(planPart(scheduled, "epilogue", device, /*isAlone=*/false),
+                          *scheduled.mainloop, name);
+  }
   if (scheduled.siblings.empty()) return planPart(scheduled, name, device, /*isAlone=*/true);
   std::vector<PlannedKernel> parts = {planPart(scheduled, "run", device, /*isAlone=*/false)};
   for (const ScheduledKernel& sibling : scheduled.siblings)

@@ -50,6 +50,15 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attributeCount;
 };
+
+struct alignas(128) TensorMap {
+  std::array<uint64_t, 16> opaque;
+};
+constexpr int kElementsOf16Bits = 1;
+constexpr int kNoInterleave = 0;
+constexpr int kSwizzle128 = 3;
+constexpr int kPromoteTo128 = 2;  // bytes that L2 fetches at once
+constexpr int kFillWithZeros = 0;
 static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56);
 
 // Each function returns 0 on success.
@@ -68,6 +77,10 @@ struct Driver {
   int (*moduleGetFunction)(void** function, void* module, const char* name);
   int (*funcSetAttribute)(void* function, FunctionAttribute, int value);
   int (*launchKernelEx)(const LaunchConfig*, void* function, void** parameters, void** extra);
+  int (*tensorMapEncodeTiled)(TensorMap*, int type, unsigned rank, const void* data,
+                              const int64_t* sizes, const int64_t* strideBytes, const int* box,
+                              const int* steps, int interleave, int swizzle, int promotion,
+                              int fill);
 
   std::string explain(int result) const {
     const char* text = nullptr;
@@ -95,6 +108,7 @@ Driver openDriver() {
   bindSymbol(library, "cuModuleGetFunction", api.moduleGetFunction);
   bindSymbol(library, "cuFuncSetAttribute", api.funcSetAttribute);
   bindSymbol(library, "cuLaunchKernelEx", api.launchKernelEx);
+  bindSymbol(library, "cuTensorMapEncodeTiled", api.tensorMapEncodeTiled);
   const int result = api.init(0);
   FUSER_REQUIRE(SetupError, result == 0, "the CUDA driver did not start: ", api.explain(result));
   return api;
@@ -161,6 +175,17 @@ class RelaxedCaptureScope {
  private:
   int mode_ = kCaptureModeRelaxed;
 };
+
+// It needs a current context.
+void encode(TensorMap& map, const Matrix& matrix, std::string_view kernel) {
+  const std::array sizes = {matrix.length, matrix.lines};
+  constexpr std::array kBox = {kBoxSide, kBoxSide};
+  constexpr std::array kSteps = {1, 1};
+  check(driver().tensorMapEncodeTiled(&map, kElementsOf16Bits, 2, matrix.data, sizes.data(),
+                                      &matrix.strideBytes, kBox.data(), kSteps.data(),
+                                      kNoInterleave, kSwizzle128, kPromoteTo128, kFillWithZeros),
+        "make a tensor map for", kernel);
+}
 
 // Clusters of 16 need a group of 16 multiprocessors. The data center GPUs have such groups, but a
 // partition of one may not.
@@ -255,6 +280,11 @@ void GpuFunction::launch(const Launch& launch) const {
       .attributes = used > 0 ? attributes.data() : nullptr,
       .attributeCount = used};
   const ContextScope context(context_);
+  static thread_local std::array<TensorMap, kMostMatrices> maps;
+  for (size_t i = 0; i < launch.matrices.size(); ++i) {
+    encode(maps.at(i), launch.matrices[i], name_);
+    parameters.push_back(&maps[i]);
+  }
   check(driver().launchKernelEx(&config, function_, parameters.data(), nullptr), "launch", name_);
 }
 

@@ -67,6 +67,16 @@ struct MemoryRegion {
   bool isSteady = false;  // no kernel that may still be running writes it
 };
 
+// A matrix of 16-bit elements, which a kernel takes as a tensor map and loads in square boxes.
+constexpr int kBoxSide = 64;
+constexpr int kMostMatrices = 3;
+struct Matrix {
+  const void* data = nullptr;
+  int64_t lines = 0;
+  int64_t length = 0;  // of a line, in elements
+  int64_t strideBytes = 0;
+};
+
 struct Launch {
   int64_t blocksX = 1;  // counts every block of every cluster
   int64_t blocksY = 1;
@@ -74,6 +84,7 @@ struct Launch {
   std::span<const uint64_t> arguments;
   void* stream = nullptr;
   std::span<const MemoryRegion> regions;  // for the emulator only
+  std::span<const Matrix> matrices;       // the last parameters
 };
 
 class Kernel {

@@ -19,6 +19,7 @@ struct PlannedKernel {
   std::vector<Expr> sizes;              // the parameters that follow
   std::vector<int> arguments;           // and the last ones
   std::vector<std::string> parameters;  // their declarations
+  std::vector<MatmulOperand> matrices;  // after those, as tensor maps
   Expr blocksX;
   Expr blocksY;
 
@@ -49,6 +50,10 @@ PlannedKernel planKernel(const ScheduledKernel& scheduled, const std::string& na
 // One launch of parts that were printed as device functions. They have one size of block.
 PlannedKernel joinParts(const std::vector<PlannedKernel>& parts, const std::string& name,
                         int minimumBlocks);
+
+// A large matmul's kernel. Its epilogue was printed as a device function for one warp.
+PlannedKernel wrapInMainloop(PlannedKernel epilogue, const Mainloop& mainloop,
+                             const std::string& name);
 
 // From a fusion as it was translated to CUDA source: fills in the plan's buffers and kernels, and
 // returns the schedule of each kernel.

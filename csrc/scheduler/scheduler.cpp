@@ -7,6 +7,7 @@ namespace fuser {
 // The schedulers, in the order in which they are asked. The list both declares and collects them.
 // clang-format off
 #define FUSER_SCHEDULERS     \
+  proposeMatmul,             \
   proposeAttention,          \
   proposeProduct,            \
   proposeTranspose,          \

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "flat/flat_fusion.h"
+#include "scheduler/mainloop.h"
 #include "support/device.h"
 
 namespace fuser {
@@ -25,6 +26,7 @@ struct ScheduledKernel {
   bool isDependent = false;  // it is part of a chain of dependent launches
   std::string cut;           // for each but the first of a proposal, why it is a kernel of its own
   std::vector<ScheduledKernel> siblings;  // that run in its launch, each on blocks of its own
+  std::optional<Mainloop> mainloop;       // with one, the fusion is its epilogue, for one warp
 };
 
 using ScheduledKernels = std::vector<ScheduledKernel>;

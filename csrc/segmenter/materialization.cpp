@@ -117,6 +117,7 @@ class PointFinder {
     materialization_.stored.resize(fusion_.tensorCount());
     for (Tensor* tensor : tensors) {
       if (tensor->op.contraction == Contraction::Product) addProduct(*tensor);
+      if (tensor->op.contraction == Contraction::Matmul) addMatmul(*tensor);
     }
     const std::vector<Reuse> reuse = findReuse(tensors);
     for (Tensor* tensor : tensors) visit(*tensor, reuse[tensor->number]);
@@ -199,17 +200,17 @@ class PointFinder {
     });
   }
 
-  // Every block of a product needs all of its smaller operand, so that is a point. Its result is
-  // one too, unless it is only cut in parts, as for queries, keys and values: then those are.
-  void addProduct(const Tensor& product) {
-    const Tensor* smaller =
-        product.operands[bytes(*product.operands[0]) > bytes(*product.operands[1]) ? 1 : 0];
-    while (passesThrough(*smaller) && smaller->op.kind != OpKind::Slice)
-      smaller = smaller->operands[0];
-    const Tensor* source = smaller;
+  void storeOperand(const Tensor* operand) {
+    while (passesThrough(*operand) && operand->op.kind != OpKind::Slice)
+      operand = operand->operands[0];
+    const Tensor* source = operand;
     while (passesThrough(*source)) source = source->operands[0];
-    if (source->hasLoops()) forced_.insert(smaller);
+    if (source->hasLoops()) forced_.insert(operand);
+  }
 
+  // If the product's result is only cut in parts, as for queries, keys and values, those are points
+  // in its place. Returns whether it is.
+  bool storeParts(const Tensor& product) {
     std::vector<const Tensor*> wholes;
     const std::vector<Tensor*> parts =
         partsOfResult(product, consumers_, [&](const Tensor* tensor) {
@@ -218,6 +219,26 @@ class PointFinder {
         });
     forced_.insert(parts.begin(), parts.end());
     if (!parts.empty()) inParts_.insert(wholes.begin(), wholes.end());
+    return !parts.empty();
+  }
+
+  // Every block of a product needs all of its smaller operand, so that is a point.
+  void addProduct(const Tensor& product) {
+    storeOperand(
+        product.operands[bytes(*product.operands[0]) > bytes(*product.operands[1]) ? 1 : 0]);
+    storeParts(product);
+  }
+
+  // TMA loads both operands. The result is rounded, after its bias, before anything else sees it.
+  void addMatmul(const Tensor& matmul) {
+    for (const Tensor* operand : matmul.operands) storeOperand(operand);
+    if (storeParts(matmul)) return;
+    const Tensor* result = &matmul;
+    while (result->op.kind != OpKind::Cast && consumers_[result->number].size() == 1 &&
+           !results_.contains(result)) {
+      inParts_.insert(std::exchange(result, consumers_[result->number][0]));
+    }
+    forced_.insert(result);
   }
 
   std::vector<Reuse> findReuse(const std::vector<Tensor*>& tensors) const {
@@ -408,7 +429,7 @@ class PointFinder {
   std::unordered_map<const Tensor*, std::vector<Layout>> results_;
   std::unordered_set<const Tensor*> stored_;  // as the fusion came
   std::unordered_set<const Tensor*> forced_;
-  std::unordered_set<const Tensor*> inParts_;  // from a product to its slices; none is a point
+  std::unordered_set<const Tensor*> inParts_;  // between a product and its points; none is one
   std::vector<Store> writes_;
   std::vector<std::vector<Tensor*>> consumers_;
   std::vector<std::vector<int>> orders_;

@@ -129,7 +129,9 @@ class Segmenter {
   }
 
   bool multiplies(int group) const {
-    return !segments_[group].flat.contractions(Contraction::Product).empty();
+    const FlatFusion& flat = segments_[group].flat;
+    return !flat.contractions(Contraction::Product).empty() ||
+           !flat.contractions(Contraction::Matmul).empty();
   }
 
   std::vector<int> readersOf(int group) const {

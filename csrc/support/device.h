@@ -23,6 +23,9 @@ struct Device {
   int sharedBytesPerMultiprocessor = 228 * 1024;
   int blocksPerCluster = 16;  // 1 on a GPU without clusters
   int64_t cacheBytes = int64_t{50} << 20;
+
+  // Hopper alone has wgmma. The made-up tiny GPU lacks the shared memory for it.
+  bool hasWgmma() const { return architecture == 90 && sharedBytesPerBlock >= 227 * 1024; }
 };
 
 // "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", or "tiny": a made-up GPU so small that

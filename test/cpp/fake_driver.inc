@@ -62,6 +62,21 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int value) {
   if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) largeClusters = value;
   return CUDA_SUCCESS;
 }
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current || reinterpret_cast<size_t>(map) % alignof(CUtensorMap) != 0 || rank != 2 ||
+      type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || steps[0] != 1 || steps[1] != 1 ||
+      interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || swizzle != CU_TENSOR_MAP_SWIZZLE_128B ||
+      promotion != CU_TENSOR_MAP_L2_PROMOTION_L2_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  fprintf(stderr, "map of %s: %lu x %lu, %lu bytes apart, in boxes of %u x %u\n",
+          static_cast<char*>(data), sizes[1], sizes[0], strides[0], box[1], box[0]);
+  return map->opaque[0] = 99, CUDA_SUCCESS;
+}
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** values, void**) {
   const auto& cluster = c->attrs[0].value.clusterDim;
   if (reinterpret_cast<CUcontext>(function) != current || mode != CU_STREAM_CAPTURE_MODE_GLOBAL ||

@@ -95,6 +95,12 @@ void useFakeDriver(const std::string& headers) {
   const std::vector<uint64_t> slots = {1, 2, 3, 4};
   compileOne(early, gpuTarget(0))
       ->launch({.blocksX = 16, .arguments = slots, .stream = stream.data()});
+  const std::vector<Matrix> matrices = {
+      {.data = "weight", .lines = 3, .length = 40, .strideBytes = 96}};
+  first->launch({.blocksX = 16,
+                 .arguments = {slots.data(), 1},
+                 .stream = stream.data(),
+                 .matrices = matrices});
   printError<SetupError>([] { gpuTarget(2); });
   printError<SetupError>([] { gpuTarget(4); });
   std::exit(0);
@@ -127,6 +133,8 @@ TEST_F(FakeDriver, IsCalledAsItsHeaderSays) {
                           "CUDA could not launch k: refused (CUDA error 1)\n"
                           "launch 16,1,1 of 32,2,1 in 16,1,1 with 100000 on mine: 1 4\n"
                           "dependent 1\n"
+                          "map of weight: 3 x 40, 96 bytes apart, in boxes of 64 x 64\n"
+                          "launch 16,1,1 of 32,2,1 in 16,1,1 with 100000 on mine: 1 99\n"
                           "GPU 2 (Fake) is sm_75, but torch_fuser needs sm_80 (Ampere) or newer.\n"
                           "GPU 4 was not found: refused (CUDA error 101)\n"));
 }

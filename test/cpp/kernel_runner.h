@@ -33,9 +33,19 @@ class Arguments {
     return *this;
   }
 
+  // Tensor maps come after all other arguments.
+  Arguments& matrix(const std::vector<uint16_t>& data, int64_t lines, int64_t length) {
+    regions_.push_back({data.data(), data.size() * 2});
+    matrices_.push_back({data.data(), lines, length, 2 * length});
+    return *this;
+  }
+
   void run(const KernelSource& source, int64_t blocksX = 1, int64_t blocksY = 1) const {
-    compileOne(source)->launch(
-        {.blocksX = blocksX, .blocksY = blocksY, .arguments = slots_, .regions = regions_});
+    compileOne(source)->launch({.blocksX = blocksX,
+                                .blocksY = blocksY,
+                                .arguments = slots_,
+                                .regions = regions_,
+                                .matrices = matrices_});
   }
 
  private:
@@ -46,6 +56,7 @@ class Arguments {
 
   std::vector<uint64_t> slots_;
   std::vector<MemoryRegion> regions_;
+  std::vector<Matrix> matrices_;
 };
 
 }  // namespace fuser

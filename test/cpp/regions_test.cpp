@@ -79,6 +79,15 @@ TEST_F(Regions, OperandsOfOneOpShareARegion) {
   EXPECT_EQ(steps({mm(q, relu(mm(x, x)))}), "mm mm [relu relu] mm");
 }
 
+TEST_F(Regions, ALeadingOpLeavesItsOperandsForItsReaders) {
+  const int y = relu(input());
+  const int product = add("aten.mm.default", {y, input()});
+  const int gated = mul(product, mm(y, y));
+  EXPECT_EQ(steps({gated}), "[relu mm] mm [mul]");
+  graph.nodes[1].leads = true;
+  EXPECT_EQ(steps({gated}), "[relu] mm [mm mul]");
+}
+
 TEST_F(Regions, ARegionIsConvex) {
   const int y = relu(input());
   EXPECT_EQ(steps({mul(y, mm(y, y))}), "[relu] mm [mul]");

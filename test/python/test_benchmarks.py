@@ -69,6 +69,12 @@ def test_decode(tmp_path):
 
 
 @pytest.mark.slow
+def test_large_matmuls(tmp_path):
+    table, results = benchmark("large_matmuls", "gelu_block", "--seconds=0.01", folder=tmp_path)
+    assert "gelu_block" in table and all(results["gelu_block"][way]["us"] for way in ("off", "on"))
+
+
+@pytest.mark.slow
 def test_losses(tmp_path):
     table, results = benchmark("losses", "llama", "--no-inductor", folder=tmp_path)
     assert "peak GB" in table and list(results["llama"]) == ["whole", "fuser", "op"]

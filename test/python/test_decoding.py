@@ -3,14 +3,13 @@
 import copy
 import re
 import runpy
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import assert_like_eager, compiled, unfused_ops
+from disassembly import disassemble
 from helpers import ROOT, assert_accurate, assert_fused, run_python
 from test_products import BF16, values
 
@@ -83,14 +82,8 @@ twice = lambda x, *rest: gated_block(gated_block(x, *rest), *rest)
 torch_fuser.explain(twice, *inputs, gpu="sm_90")
 """
     run_python("-c", script, TORCH_FUSER_CACHE_DIR=str(tmp_path / "cache"))
-    nvdisasm = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/nvdisasm"
-    loads = []
-    for entry in filter(Path.is_file, (tmp_path / "cache").rglob("*")):
-        _, mark, rest = entry.read_bytes().partition(b"\x7fELF")
-        if mark:
-            (tmp_path / "cubin").write_bytes(mark + rest)
-            sass = subprocess.check_output([nvdisasm, "-c", tmp_path / "cubin"], text=True)
-            loads.append(tuple(part.count(" LDG") for part in sass.split("ACQBULK")))
+    listings = disassemble(tmp_path / "cache")
+    loads = [tuple(part.count(" LDG") for part in sass.split("ACQBULK")) for sass in listings]
     # 16 vectors of weights. The norm's weight is early too, and so is the first block's x.
     assert sorted(loads) == [(16, 5), (17, 1), (17, 4), (18, 0)]
 

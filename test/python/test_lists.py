@@ -1,14 +1,12 @@
 """Chains of _foreach ops: one kernel for a whole list, whatever its sizes."""
 
-import importlib.util
 import random
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from compiling import assert_like_eager, compiled
+from disassembly import disassemble
 from helpers import assert_accurate, assert_fused, assert_same_layout, to_float64
 from torch.utils._pytree import tree_map_only
 
@@ -104,15 +102,9 @@ def test_gpt2_on_an_h100(name, launches, megabytes):
 
 
 def test_the_table_is_not_copied_to_local_memory(tmp_path, monkeypatch):
-    triton = importlib.util.find_spec("triton")
-    if triton is None:
-        pytest.skip("needs the disassembler that comes with Triton")
     monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
     torch_fuser.explain(lambda xs: torch._foreach_erf_(xs), tensors("meta"), gpu="sm_90")
-    (entry,) = (tmp_path / "cache").iterdir()
-    (tmp_path / "cubin").write_bytes(b"".join(entry.read_bytes().partition(b"\x7fELF")[1:]))
-    disassembler = Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
-    code = subprocess.check_output([disassembler, tmp_path / "cubin"], text=True)
+    (code,) = disassemble(tmp_path / "cache")
     assert "LDG.E.128" in code and "STG.E.128" in code
     assert not re.search(r"\b(LDL|STL)\b", code)
 

@@ -1,12 +1,9 @@
 """Integer formulas that ptxas compiles wrongly, but for `opaque` in intrinsics.cuh."""
 
-import importlib.util
-import subprocess
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
+from disassembly import disassemble
 from helpers import assert_fused
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -53,20 +50,11 @@ def test_results_are_eagers(name, dtype, device):
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
 def test_no_two_maxima_become_one_instruction(gpu, tmp_path, monkeypatch):
     """This sees the fault without a GPU."""
-    triton = importlib.util.find_spec("triton")
-    if triton is None:
-        pytest.skip("needs the disassembler that comes with Triton")
-    disassembler = Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
     monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
     for dtype in (torch.int16, torch.int32):
         inputs = [torch.empty(12, 2048, dtype=dtype, device="meta") for _ in range(3)]
         for formula in FORMULAS.values():
             torch_fuser.explain(formula, *inputs, gpu=gpu)
-    code = ""
-    for entry in filter(Path.is_file, (tmp_path / "cache").rglob("*")):
-        _, magic, image = entry.read_bytes().partition(b"\x7fELF")
-        if magic:
-            (tmp_path / "cubin").write_bytes(magic + image)
-            code += subprocess.check_output([disassembler, tmp_path / "cubin"], text=True)
+    code = "".join(disassemble(tmp_path / "cache"))
     assert "VIMNMX" in code
     assert "VIMNMX3" not in code

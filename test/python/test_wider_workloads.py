@@ -6,7 +6,8 @@ from compiling import assert_like_eager
 import torch_fuser
 from benchmarks.wider_workloads import WIDER_WORKLOADS
 
-BY_NAME = {each.name: each for each in WIDER_WORKLOADS if each.family not in ("other", "lists")}
+TESTED_ELSEWHERE = ("other", "lists", "epilogue")
+BY_NAME = {each.name: each for each in WIDER_WORKLOADS if each.family not in TESTED_ELSEWHERE}
 # The kernels for an H100, and the megabytes that they move. An atomic add counts as a store.
 PLANS = {
     "scaled_embedding.train": (5, 851),

@@ -94,7 +94,7 @@ def _settings(options: Options, guesses_strides: bool) -> Any:
         backward_pass_autocast="off" if is_default else config.backward_pass_autocast,
         cse=False,  # merge_duplicates has merged what may be
         donated_buffer=False,  # we overwrite a saved tensor only if nothing else holds it
-        force_non_lazy_backward_lowering=options.offline,
+        force_non_lazy_backward_lowering=bool(options.offline),
         # A gradient usually has its result's strides. Any other guess costs a copy of it.
         guess_tangent_strides_as_outputs=guesses_strides,
     )

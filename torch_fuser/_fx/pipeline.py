@@ -32,6 +32,7 @@ from torch_fuser._fx.execute.custom_ops import (
     write_in_place,
 )
 from torch_fuser._fx.execute.inductor_ops import leave_flex_gradients
+from torch_fuser._fx.execute.large_products import take_large_products
 from torch_fuser._fx.execute.lists import batch_lists
 from torch_fuser._fx.execute.mutation import restore_writes
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
@@ -107,6 +108,7 @@ WRITES = [
     Pass(leave_flex_gradients),
     Pass(accumulate_in_place),
     Pass(delay_waits),
+    Pass(take_large_products),
 ]
 
 

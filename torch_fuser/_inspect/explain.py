@@ -16,6 +16,7 @@ from torch_fuser._fx.execute.plans import plan_calls
 from torch_fuser._fx.execute.regions import RUN, RUN_IN_PLACE, FusedGraph
 from torch_fuser._fx.execute.runner import boxed
 from torch_fuser._fx.graph.buffers import written_operands
+from torch_fuser._fx.graph.fusibility import KEPT_PRODUCT
 from torch_fuser._fx.graph.nodes import base_of, byte_size, hint, is_view, numel, tensors_of
 from torch_fuser._fx.optimize.attention import keep_attention_whole, simplify_masks
 from torch_fuser._inspect.advice import rank
@@ -104,7 +105,8 @@ class _Phase:
             return
         name, line = _name(node.target), _user_line(node)
         if _LIBRARY_CALL.fullmatch(name):
-            reason = "PyTorch's libraries run matrix products, convolutions and attention"
+            usual = "PyTorch's libraries run matrix products, convolutions and attention"
+            reason = node.meta.get(KEPT_PRODUCT, usual)
         elif is_inductors(node):
             reason = "Inductor compiles it"
         elif name.startswith(("aten.", "prims.")) and "empty" not in name:  # not the user's kernels
@@ -228,10 +230,10 @@ def _collect(
 def explain(
     function: Any, args: Any, kwargs: Any, options: Mapping[str, Any] | None, device: str | None
 ) -> Report:
-    settings = dataclasses.replace(parse_options(None, options), offline=True)
     if device is None:
         capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
         device = "sm_{}{}".format(*capability)
+    settings = dataclasses.replace(parse_options(None, options), offline=device)
     function = getattr(function, "_orig_mod", function)
     function = getattr(function, "_torchdynamo_orig_callable", function)
     try:

@@ -19,6 +19,7 @@ struct EmulatorCalls {
   void (*failIndexCheck)(long long index, long long extent);
 
   void (*syncThreads)(int line);
+  void (*syncWarp)();
   unsigned (*shuffle)(unsigned lanes, unsigned word, int keptBits, int flippedBits);
 
   void (*waitForPreviousKernel)();
@@ -27,10 +28,23 @@ struct EmulatorCalls {
 
   void (*clusterArrive)();
   void (*clusterWait)();
-  void (*mbarrierInit)(void* mbarrier);
+  void (*mbarrierInit)(void* mbarrier, unsigned arrivals);
   void (*mbarrierExpect)(void* mbarrier, unsigned bytes);
   void (*sendToPeer)(unsigned clusterRank, void* slot, unsigned word, void* mbarrier);
   void (*mbarrierWait)(void* mbarrier, unsigned parity);
+  void (*mbarrierArrive)(unsigned clusterRank, void* mbarrier);
+
+  struct Wgmma {
+    float* sums;
+    unsigned long long descriptors[2];  // NOLINT(modernize-avoid-c-arrays)
+    bool isAlongK[2];                   // NOLINT(modernize-avoid-c-arrays)
+    bool isHalf, adds;
+  };
+  void (*loadBox)(void* shared, const void* map, int x, int y, void* mbarrier, bool toBoth);
+  void (*wgmmaFence)();
+  void (*wgmma)(Wgmma operands);
+  void (*wgmmaCommit)();
+  void (*wgmmaWait)(int pendingGroups);
 };
 
 // All that a kernel's library exports, under the name fuserKernel.

@@ -326,7 +326,9 @@ inline void waitForPreviousKernel() { emulator->waitForPreviousKernel(); }
 
 inline void clusterArrive() { emulator->clusterArrive(); }
 inline void clusterWait() { emulator->clusterWait(); }
-inline void mbarrierInit(uint64_t* mbarrier) { emulator->mbarrierInit(mbarrier); }
+inline void mbarrierInit(uint64_t* mbarrier, uint32_t arrivals = 1) {
+  emulator->mbarrierInit(mbarrier, arrivals);
+}
 inline void mbarrierInitFence() {}
 inline void mbarrierExpect(uint64_t* mbarrier, uint32_t bytes) {
   emulator->mbarrierExpect(mbarrier, bytes);

@@ -270,15 +270,17 @@ FUSER_DEVICE void waitForPreviousKernel() { asm volatile("griddepcontrol.wait;" 
 
 // ---- Clusters
 //
-// An mbarrier lies in shared memory. A phase of it ends when one thread has said how many
-// bytes to expect and peers have sent that many, in either order.
+// An mbarrier lies in shared memory. A phase of it ends when it has had its number of arrivals,
+// and all the bytes that they expect, in any order. mbarrierExpect is an arrival.
 
 // Tells the peers that this block runs and has initialized its mbarriers.
 FUSER_DEVICE void clusterArrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 FUSER_DEVICE void clusterWait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-FUSER_DEVICE void mbarrierInit(uint64_t* mbarrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(sharedAddress(mbarrier)) : "memory");
+FUSER_DEVICE void mbarrierInit(uint64_t* mbarrier, uint32_t arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(sharedAddress(mbarrier)),
+               "r"(arrivals)
+               : "memory");
 }
 
 // Orders this thread's mbarrierInit calls before its clusterArrive, which alone orders nothing.

@@ -1,12 +1,14 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 
 #include "codegen/prelude.h"
 #include "runtime/backend.h"
 #include "runtime/emulator/host_compiler.h"
 #include "runtime/emulator/machine.h"
+#include "runtime/emulator/tensor_cores.h"
 #include "runtime/fork_guard.h"
 #include "runtime/system.h"
 #include "support/containers.h"
@@ -54,17 +56,24 @@ class EmulatedKernel final : public Kernel {
         entry_(*static_cast<const EmulatedEntry*>(findSymbol(library_.get(), "fuserKernel"))) {}
 
   void launch(const Launch& launch) const override {
-    int described = entry_.parameters;
+    std::vector<uint64_t> arguments(launch.arguments.begin(), launch.arguments.end());
+    for (const Matrix& matrix : launch.matrices) {
+      arguments.resize(arguments.size() + emulator::kTensorMapSlots);
+      std::memcpy(&*(arguments.end() - emulator::kTensorMapSlots), &matrix, sizeof(matrix));
+    }
+    int described = entry_.parameters + count(launch.matrices) * (emulator::kTensorMapSlots - 1);
     for (const auto& [position, slots] : source_.wideParameters) described += slots - 1;
-    FUSER_ASSERT(described == entry_.slots && count(launch.arguments) == entry_.slots, source_.name,
+    FUSER_ASSERT(described == entry_.slots && count(arguments) == entry_.slots, source_.name,
                  " takes ", entry_.slots, " slots of arguments, but ", described,
-                 " are described and ", launch.arguments.size(), " were given");
+                 " are described and ", arguments.size(), " were given");
     FUSER_ASSERT(entry_.parameterBytes <= kMostParameterBytes, source_.name, " has ",
                  entry_.parameterBytes, " bytes of parameters, past CUDA's limit");
     if (!checkGrid(launch, source_.clusterBlocks)) return;
     ++stats().launches;
     const EmulatorLock lock;
-    emulator::runGrid(source_, entry_, device_, launch, lock.written());
+    Launch withMaps = launch;
+    withMaps.arguments = arguments;
+    emulator::runGrid(source_, entry_, device_, withMaps, lock.written());
   }
 
   int registers() const override { return 0; }

@@ -1,75 +1,17 @@
 #include "runtime/emulator/machine.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <deque>
 #include <exception>
-#include <map>
 #include <vector>
 
-#include "runtime/emulator/fiber.h"
+#include "runtime/emulator/cluster.h"
 #include "runtime/emulator/finding.h"
-#include "runtime/emulator/shared_memory.h"
 #include "support/containers.h"
 
 namespace fuser::emulator {
 namespace {
-
-enum class Status : uint8_t { Ready, AtBarrier, AtShuffle, AtCluster, AtMbarrier, Ended };
-
-struct Block;
-
-struct Thread {
-  Fiber fiber;
-  Block* block = nullptr;
-  int number = 0;  // within the block
-  EmulatorCalls::Position position{};
-  Status status = Status::Ready;
-  bool arrivedAtCluster = false;
-  bool waitedForCluster = false;
-  bool mayBeEarly = false;                    // the kernel before may still be running
-  std::vector<std::pair<void*, int>> copies;  // in flight
-};
-
-using Waiters = std::vector<Thread*>;
-
-struct Warp {
-  static constexpr int kLaneWords = 8;
-  // Shuffles alternate between two sets, as a fast lane may begin the next before all have read.
-  std::array<std::array<uint32_t, size_t{kWarpSize} * kLaneWords>, 2> words{};
-  int current = 0;
-  Waiters waiters;
-};
-
-struct Mbarrier {
-  struct Message {
-    void* slot;
-    int sender;
-    uint32_t senderEpoch;
-  };
-  int64_t phase = 0;
-  bool announced = false;  // mbarrierExpect has been called in this phase
-  int64_t missingBytes = 0;
-  std::vector<Message> arriving;  // in this phase
-  std::vector<Message> arrived;   // in the last, until a thread has waited for them
-  Waiters waiters;
-};
-
-struct Block {
-  Block(int sharedBytes, int sharedLimit) : shared(sharedBytes, sharedLimit) {}
-
-  int clusterRank = 0;
-  EmulatorCalls::Position position{};
-  SharedMemory shared;
-  std::vector<Warp> warps;
-  int liveThreads = 0;
-  Waiters atBarrier;
-  int barrierLine = 0;
-  std::map<void*, Mbarrier> mbarriers;
-  // For each peer, the epoch it was in when it last sent to us. Its earlier accesses are over.
-  std::vector<uint32_t> peerEpochs;
-};
 
 // A thread runs until it ends or must wait for others. When none can run and some have not ended,
 // they would hang a GPU, or worse.
@@ -86,7 +28,8 @@ class Machine {
     for (int clusterRank = 0; clusterRank < kernel.clusterBlocks; ++clusterRank) {
       Block& block = blocks_.emplace_back(kernel.sharedBytes, device.sharedBytesPerBlock);
       block.clusterRank = clusterRank;
-      block.warps.resize(ceilDiv(blockThreads_, kWarpSize));
+      const int warps = ceilDiv(blockThreads_, kWarpSize);
+      for (int i = 0; i < warps; ++i) block.warps.push_back({.number = clusterRank * warps + i});
     }
     for (int i = 0; i < count(threads_); ++i) {
       Thread& thread = threads_[i];
@@ -105,6 +48,7 @@ class Machine {
     bind<&Machine::cpAsyncWait>(calls_.cpAsyncWait);
     bind<&Machine::failIndexCheck>(calls_.failIndexCheck);
     bind<&Machine::syncThreads>(calls_.syncThreads);
+    bind<&Machine::syncWarp>(calls_.syncWarp);
     bind<&Machine::shuffle>(calls_.shuffle);
     bind<&Machine::shareInWarp>(calls_.shareInWarp);
     bind<&Machine::waitForPreviousKernel>(calls_.waitForPreviousKernel);
@@ -114,6 +58,12 @@ class Machine {
     bind<&Machine::mbarrierExpect>(calls_.mbarrierExpect);
     bind<&Machine::sendToPeer>(calls_.sendToPeer);
     bind<&Machine::mbarrierWait>(calls_.mbarrierWait);
+    bind<&Machine::mbarrierArrive>(calls_.mbarrierArrive);
+    bind<&Machine::loadBox>(calls_.loadBox);
+    bind<&Machine::wgmmaFence>(calls_.wgmmaFence);
+    bind<&Machine::wgmma>(calls_.wgmma);
+    bind<&Machine::wgmmaCommit>(calls_.wgmmaCommit);
+    bind<&Machine::wgmmaWait>(calls_.wgmmaWait);
   }
 
   void run() {
@@ -159,13 +109,15 @@ class Machine {
       block.position = position(x + block.clusterRank, y, 0);
       block.shared.startBlock();
       block.liveThreads = blockThreads_;
-      block.mbarriers.clear();
+      block.inboxes.clear();
+      block.deliveries.clear();
       block.peerEpochs.assign(blocks_.size(), 0);
     }
     arrivedThreads_ = 0;
     for (Thread& thread : threads_) {
       thread.arrivedAtCluster = thread.waitedForCluster = false;
       thread.mayBeEarly = kernel_.isDependent;
+      thread.knowledge = {};
       step(thread);
       // Woken threads go first, so that few stacks are in use at once.
       while (!ready_.empty()) {
@@ -191,9 +143,10 @@ class Machine {
     thread.status = Status::Ended;
     FUSER_EXPECT(!thread.mayBeEarly, "ends without waiting for the kernel before");
     FUSER_EXPECT(thread.copies.empty(), "ends without waiting for its asynchronous copies");
+    FUSER_EXPECT(thread.wgmmas.isIdle(), "ends without waiting for its wgmmas");
     if (--thread.block->liveThreads > 0) return;
-    for (const auto& [address, mbarrier] : thread.block->mbarriers) {
-      FUSER_EXPECT(mbarrier.arriving.empty() && mbarrier.arrived.empty(),
+    for (const auto& [address, inbox] : thread.block->inboxes) {
+      FUSER_EXPECT(inbox.arriving.empty() && inbox.arrived.empty(),
                    "ends its block while a peer can still write to its shared memory");
     }
   }
@@ -223,17 +176,24 @@ class Machine {
         return "waits at a divergent barrier: not all the threads of the cluster call "
                "clusterArrive";
       default:
-        return "waits for a message that no peer sends";
+        return "waits at an mbarrier for a message that no peer sends, or an arrival that never "
+               "comes";
     }
   }
 
   // ---- Memory
 
   SharedMemory& shared() const { return current_->block->shared; }
+  Deliveries& deliveries() const { return current_->block->deliveries; }
+  Warp& warp() const { return current_->block->warps[current_->number / kWarpSize]; }
+  uint32_t laneBit() const { return 1U << current_->number % kWarpSize; }
 
   void read(void* value, const void* address, int bytes, int alignment) {
     if (SharedMemory::owns(address)) {
       shared().read(current_->number, value, address, bytes, alignment);
+      if (deliveries().empty()) return;
+      deliveries().noteRead(address, warp().number, shared().epoch());
+      warp().readers |= laneBit();
     } else {
       global_.checkRead(address, bytes, alignment, current_->mayBeEarly);
       std::memcpy(value, address, bytes);
@@ -300,18 +260,32 @@ class Machine {
     return shareInWarp(&word, 1)[ptrdiff_t{source} * Warp::kLaneWords];
   }
 
-  const unsigned* shareInWarp(const unsigned* own, int ownCount) {
-    const int lane = current_->number % kWarpSize;
-    const int width = std::min(kWarpSize, blockThreads_ - (current_->number - lane));
-    Warp& warp = current_->block->warps[current_->number / kWarpSize];
-    auto& words = warp.words[warp.current];
-    std::copy_n(own, ownCount, words.begin() + ptrdiff_t{lane} * Warp::kLaneWords);
-    if (count(warp.waiters) + 1 < width) {
-      wait(warp.waiters, Status::AtShuffle);
-    } else {
-      warp.current ^= 1;
-      wake(warp.waiters);
+  // Returns whether this lane is the last to come. It then goes on before the others.
+  bool waitForWarp() {
+    const int first = current_->number / kWarpSize * kWarpSize;
+    if (count(warp().waiters) + 1 < std::min(kWarpSize, blockThreads_ - first)) {
+      wait(warp().waiters, Status::AtShuffle);
+      return false;
     }
+    wake(warp().waiters);
+    noteMeeting();
+    return true;
+  }
+
+  void noteMeeting() const {
+    warp().metEpoch = shared().startEpoch();
+    warp().readers = 0;
+  }
+
+  void syncWarp() {
+    if (waitForWarp()) shared().passWarpBarrier(current_->number / kWarpSize);
+  }
+
+  const unsigned* shareInWarp(const unsigned* own, int ownCount) {
+    auto& words = warp().words[warp().current];
+    const ptrdiff_t lane = current_->number % kWarpSize;
+    std::copy_n(own, ownCount, words.begin() + lane * Warp::kLaneWords);
+    if (waitForWarp()) warp().current ^= 1;
     return words.data();
   }
 
@@ -332,60 +306,110 @@ class Machine {
     if (arrivedThreads_ < count(threads_)) wait(atCluster_, Status::AtCluster);
   }
 
-  void mbarrierInit(void* address) {
+  void mbarrierInit(void* address, unsigned arrivals) {
     FUSER_EXPECT(!current_->arrivedAtCluster, "initializes an mbarrier after clusterArrive");
-    current_->block->mbarriers[address] = {};
+    current_->block->inboxes[address] = {Mbarrier(static_cast<int>(arrivals))};
   }
 
-  static Mbarrier& findMbarrier(Block& block, void* address) {
-    const auto found = block.mbarriers.find(address);
-    FUSER_EXPECT(found != block.mbarriers.end(), "uses an mbarrier that was not initialized");
+  static Inbox& findInbox(Block& block, void* address) {
+    const auto found = block.inboxes.find(address);
+    FUSER_EXPECT(found != block.inboxes.end(), "uses an mbarrier that was not initialized");
     return found->second;
   }
 
-  void endPhaseIfComplete(Mbarrier& mbarrier) {
-    if (!mbarrier.announced || mbarrier.missingBytes != 0) return;
-    FUSER_EXPECT(mbarrier.arrived.empty(),
-                 "ends an mbarrier's phase in a race with the phase before");
-    mbarrier.arrived.swap(mbarrier.arriving);
-    mbarrier.announced = false;
-    ++mbarrier.phase;
-    wake(mbarrier.waiters);
-  }
-
-  void mbarrierExpect(void* address, unsigned bytes) {
-    Mbarrier& mbarrier = findMbarrier(*current_->block, address);
-    FUSER_EXPECT(!mbarrier.announced, "calls mbarrierExpect twice in one phase");
-    mbarrier.announced = true;
-    mbarrier.missingBytes += bytes;
-    endPhaseIfComplete(mbarrier);
-  }
-
-  void sendToPeer(unsigned clusterRank, void* slot, unsigned word, void* address) {
+  Block& findPeer(unsigned clusterRank) {
     FUSER_EXPECT(current_->waitedForCluster, "sends to a peer before clusterWait");
     FUSER_EXPECT(clusterRank < blocks_.size(), "sends to cluster rank ", clusterRank,
                  " in a cluster of ", blocks_.size());
+    FUSER_EXPECT(blocks_[clusterRank].liveThreads > 0, "sends to a block that has ended");
+    return blocks_[clusterRank];
+  }
+
+  // The reads that this thread knows to be over, those of its own warp too.
+  const Clock& knownReads() {
+    if ((warp().readers & ~laneBit()) == 0) noteMeeting();
+    advance(current_->knowledge.clock, warp().number, warp().metEpoch);
+    return current_->knowledge.clock;
+  }
+
+  void endPhase(Inbox& inbox) {
+    FUSER_EXPECT(inbox.arrived.empty(), "ends an mbarrier's phase in a race with the phase before");
+    inbox.arrived.swap(inbox.arriving);
+    wake(inbox.waiters);
+  }
+
+  void mbarrierExpect(void* address, unsigned bytes) {
+    Inbox& inbox = findInbox(*current_->block, address);
+    if (inbox.mbarrier.arrive(knownReads(), bytes)) endPhase(inbox);
+  }
+
+  void mbarrierArrive(unsigned clusterRank, void* address) {
+    Inbox& inbox = findInbox(findPeer(clusterRank), address);
+    if (inbox.mbarrier.arrive(knownReads(), 0)) endPhase(inbox);
+  }
+
+  void sendToPeer(unsigned clusterRank, void* slot, unsigned word, void* address) {
     const Block& own = *current_->block;
-    Block& peer = blocks_[clusterRank];
-    FUSER_EXPECT(peer.liveThreads > 0, "sends to a block that has ended");
-    Mbarrier& mbarrier = findMbarrier(peer, address);
-    const uint32_t settled = &peer == &own ? own.shared.epoch() : own.peerEpochs[clusterRank];
+    Block& peer = findPeer(clusterRank);
+    Inbox& inbox = findInbox(peer, address);
+    uint32_t settled = &peer == &own ? own.shared.barrierEpoch() : own.peerEpochs[clusterRank];
+    if (peer.deliveries.wasRead(slot) && peer.deliveries.isFree(slot, knownReads()))
+      settled = UINT32_MAX;
     peer.shared.startDelivery(settled, slot, &word, sizeof(word));
-    mbarrier.arriving.push_back({slot, own.clusterRank, own.shared.epoch()});
-    mbarrier.missingBytes -= sizeof(word);
-    endPhaseIfComplete(mbarrier);
+    peer.deliveries.start(slot, inbox.mbarrier);
+    inbox.arriving.push_back({slot, own.clusterRank, own.shared.barrierEpoch()});
+    if (inbox.mbarrier.receive(sizeof(word))) endPhase(inbox);
   }
 
   void mbarrierWait(void* address, unsigned parity) {
     Block& block = *current_->block;
-    Mbarrier& mbarrier = findMbarrier(block, address);
-    if (mbarrier.phase % 2 == parity) wait(mbarrier.waiters, Status::AtMbarrier);
-    for (const Mbarrier::Message& message : mbarrier.arrived) {
+    Inbox& inbox = findInbox(block, address);
+    if (inbox.mbarrier.phase() % 2 == parity) wait(inbox.waiters, Status::AtMbarrier);
+    FUSER_EXPECT(inbox.mbarrier.phase() % 2 != parity,
+                 "waits for a phase of an mbarrier in a race with the phase after");
+    inbox.mbarrier.inform(current_->knowledge);
+    for (const Inbox::Message& message : inbox.arrived) {
       block.shared.finishDelivery(message.slot, sizeof(unsigned));
       block.peerEpochs[message.sender] =
           std::max(block.peerEpochs[message.sender], message.senderEpoch);
     }
-    mbarrier.arrived.clear();
+    inbox.arrived.clear();
+  }
+
+  // ---- TMA and wgmma
+
+  void loadBox(void* to, const void* map, int x, int y, void* address, bool toBoth) {
+    const auto box = fetchBox(*static_cast<const Matrix*>(map), x, y, global_);
+    for (const int rank : toBoth ? std::vector{0, 1} : std::vector{current_->block->clusterRank}) {
+      Block& block = toBoth ? findPeer(rank) : *current_->block;
+      Inbox& inbox = findInbox(block, address);
+      block.shared.writeBox(to, box);
+      for (int offset = 0; offset < kBoxBytes; offset += kSwizzleBytes) {
+        const char* piece = static_cast<char*>(to) + offset;
+        FUSER_EXPECT(block.deliveries.isFree(piece, knownReads()),
+                     "loads a box in a race with a wgmma that reads the one before");
+        block.deliveries.start(piece, inbox.mbarrier);
+      }
+      if (inbox.mbarrier.receive(kBoxBytes)) endPhase(inbox);
+    }
+  }
+
+  void wgmmaFence() { current_->wgmmas.fence(); }
+  void wgmmaCommit() { current_->wgmmas.commit(); }
+
+  void wgmma(EmulatorCalls::Wgmma operands) {
+    const int inWarpgroup = current_->number % (4 * kWarpSize);
+    for (const void* piece : current_->wgmmas.start(operands, inWarpgroup, shared())) {
+      FUSER_EXPECT(deliveries().isComplete(piece, current_->knowledge),
+                   "multiplies a box before waiting for its mbarrier");
+      deliveries().noteRead(piece, warp().number, Deliveries::kStillReading);
+    }
+  }
+
+  void wgmmaWait(int pendingGroups) {
+    for (const void* piece : current_->wgmmas.wait(pendingGroups))
+      deliveries().noteRead(piece, warp().number, shared().epoch());
+    waitForWarp();
   }
 
   const KernelSource& kernel_;

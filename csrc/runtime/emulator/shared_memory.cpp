@@ -5,6 +5,7 @@
 
 #include "runtime/emulator/finding.h"
 #include "support/containers.h"
+#include "support/device.h"
 
 namespace fuser::emulator {
 namespace {
@@ -59,10 +60,10 @@ void SharedMemory::read(int thread, void* value, const void* address, int bytes,
                  ", which are unwritten");
     FUSER_EXPECT(!byte.inFlight, describe("reads", address, bytes),
                  " before waiting for the asynchronous write to them");
-    FUSER_EXPECT(byte.writeEpoch < epoch_ || byte.writer == thread || byte.writer == kPeer,
+    FUSER_EXPECT(isOver(byte.writeEpoch, byte.writer, thread) || byte.writer == kPeer,
                  describe("reads", address, bytes), " in a race with a write by ",
                  nameOf(byte.writer));
-    const bool alone = byte.readEpoch < epoch_ || byte.reader == thread;
+    const bool alone = isOver(byte.readEpoch, byte.reader, thread);
     byte.reader = alone ? static_cast<int16_t>(thread) : kSeveral;
     byte.readEpoch = epoch_;
     *out++ = byte.value;
@@ -74,12 +75,10 @@ void SharedMemory::write(int thread, void* address, const void* value, int bytes
   for (Byte& byte : std::span(find("writes", address, bytes, alignment), bytes)) {
     FUSER_EXPECT(!isInFlight(byte), describe("writes", address, bytes),
                  " before waiting for the asynchronous write to them");
-    FUSER_EXPECT(byte.writeEpoch < epoch_ || byte.writer == thread,
-                 describe("writes", address, bytes), " in a race with a write by ",
-                 nameOf(byte.writer));
-    FUSER_EXPECT(byte.readEpoch < epoch_ || byte.reader == thread,
-                 describe("writes", address, bytes), " in a race with a read by ",
-                 nameOf(byte.reader));
+    FUSER_EXPECT(isOver(byte.writeEpoch, byte.writer, thread), describe("writes", address, bytes),
+                 " in a race with a write by ", nameOf(byte.writer));
+    FUSER_EXPECT(isOver(byte.readEpoch, byte.reader, thread), describe("writes", address, bytes),
+                 " in a race with a read by ", nameOf(byte.reader));
     byte.writer = static_cast<int16_t>(thread);
     byte.writeEpoch = epoch_;
     byte.inFlight = false;
@@ -115,6 +114,23 @@ void SharedMemory::startDelivery(uint32_t settled, void* address, const void* va
 
 void SharedMemory::finishDelivery(void* address, int bytes) {
   for (Byte& byte : std::span(find("sends", address, bytes, bytes), bytes)) byte.inFlight = false;
+}
+
+void SharedMemory::writeBox(void* address, std::span<const uint8_t> values) {
+  Byte* byte = find("loads a box of", address, count(values), kSwizzleBytes);
+  for (const uint8_t value : values)
+    *byte++ = {.writeEpoch = epoch_, .inFlight = true, .value = value};
+}
+
+void SharedMemory::readBox(std::span<uint8_t> values, const void* address) {
+  const Byte* byte = find("multiplies", address, count(values), 1);
+  for (uint8_t& value : values) value = byte++->value;
+}
+
+bool SharedMemory::isOver(uint32_t epoch, int other, int thread) const {
+  const int warp = thread / kWarpSize;
+  return epoch < barrierEpoch_ || other == thread ||
+         (other >= 0 && other / kWarpSize == warp && epoch < warpEpochs_[warp]);
 }
 
 SharedMemory::Byte* SharedMemory::find(const char* verb, const void* address, int bytes,

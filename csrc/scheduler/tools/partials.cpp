@@ -52,15 +52,15 @@ TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& h
   return kernels;
 }
 
+}  // namespace
+
 ScheduledKernels inSequence(ScheduledKernels first, ScheduledKernels second, const char* reason) {
   second.front().cut = reason;
   std::ranges::move(second, std::back_inserter(first));
   return first;
 }
 
-}  // namespace
-
-FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies) {
+FlatStore storeToScratch(const FlatFusion& flat, int index, const Expr& copies) {
   const FlatValue& value = flat.values[index];
   Expr address = 0;
   for (const int axis : members(value.axes))
@@ -71,8 +71,7 @@ FlatStore storeToScratch(const FlatFusion& flat, int index, int64_t copies) {
   return {.value = index,
           .buffer = count(flat.source->buffers) - 1,
           .address = address,
-          .axes = value.axes,
-          .splitFactor = copies};
+          .axes = value.axes};
 }
 
 FlatValue loadOf(const FlatStore& store, Type type) {
@@ -83,15 +82,23 @@ FlatValue loadOf(const FlatStore& store, Type type) {
 }
 
 TwoKernels splitAtPartials(const FlatFusion& flat, AxisSet axes, int64_t splitFactor) {
+  TwoKernels kernels = splitInGroups(flat, axes, splitFactor);
+  for (FlatStore& store : kernels.first.stores) {
+    if (reducesOver(kernels.first.values[store.value], axes)) store.splitFactor = splitFactor;
+  }
+  return kernels;
+}
+
+TwoKernels splitInGroups(const FlatFusion& flat, AxisSet axes, const Expr& groups) {
   // In the second kernel the partial results take the place of the outermost reduced axis.
   const int splitAxis = members(axes)[0];
   Indices later = flat.axes;
-  later[splitAxis] = Expr::index("part", splitFactor);
+  later[splitAxis] = Expr::index("part", groups);
   return divide(flat, later, [&](int index, FlatFusion& first) -> std::optional<FlatValue> {
     const FlatValue& value = flat.values[index];
     if (!reducesOver(value, axes)) return std::nullopt;
     FlatValue load =
-        loadOf(first.stores.emplace_back(storeToScratch(flat, index, splitFactor)), value.type);
+        loadOf(first.stores.emplace_back(storeToScratch(flat, index, groups)), value.type);
     load.op.expr = load.op.expr + later[splitAxis] * flat.volume(value.axes);
     load.axes |= only(splitAxis);
     return load;
@@ -163,8 +170,7 @@ ScheduledKernels scheduleWithPartials(
   const TwoKernels halves = splitAtPartials(flat, axes, splitFactor);
   ScheduledKernels rest =
       propose(halves.second, device, SecondKernel::Forbidden).schedule(halves.second);
-  return inSequence(alone(first(halves.first)), std::move(rest),
-                    "blocks never wait for each other, so it adds up their partial results");
+  return inSequence(alone(first(halves.first)), std::move(rest), kPartialsReason);
 }
 
 double partialBytes(const FlatFusion& flat, AxisSet axes) {

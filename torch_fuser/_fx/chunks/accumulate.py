@@ -29,7 +29,7 @@ ADD_PRODUCT = torch.ops.fuser._add_product.default
 
 def has_wide_products(device: torch.device, options: Options) -> bool:
     """Whether PyTorch can give the product of 16-bit matrices in float32."""
-    return device.type == "cuda" or options.offline
+    return device.type == "cuda" or bool(options.offline)
 
 
 def accumulate_in_place(rewriter: Rewriter) -> None:

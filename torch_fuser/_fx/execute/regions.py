@@ -13,6 +13,7 @@ from torch_fuser._fx.execute.mutation import WRITTEN_TO, read_written_tensors
 from torch_fuser._fx.graph.buffers import has_effects, is_written
 from torch_fuser._fx.graph.fusibility import (
     DTYPES,
+    LARGE_PRODUCT,
     in_table,
     is_reduction,
     library_refusal,
@@ -76,6 +77,7 @@ class _Op:
     aliases: bool
     cheap: bool
     rounded: bool
+    leads: bool
 
 
 @dataclass
@@ -210,6 +212,7 @@ class _Builder:
             aliases=is_view(node) and bool(reason or not in_table(node.target)),
             cheap=node in self.cheap,
             rounded=node.meta.get("rounded", False),
+            leads=LARGE_PRODUCT in node.meta,
         )
 
 

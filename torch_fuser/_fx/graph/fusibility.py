@@ -25,7 +25,8 @@ from torch_fuser._library import native
 from torch_fuser._options import Options, short_name
 
 DTYPES = frozenset(getattr(torch, name) for name in native.supported_dtypes())
-SMALL_PRODUCT = "small_product"  # a key of a node's meta
+# Keys of a node's meta. The last holds why cuBLAS keeps a product.
+SMALL_PRODUCT, LARGE_PRODUCT, KEPT_PRODUCT = "small_product", "large_product", "kept_product"
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def _table() -> dict[str, dict[str, Any]]:
 
 
 def in_table(target: Any) -> bool:
-    """Whether kernels take the op at any size. A product must be marked SMALL_PRODUCT."""
+    """Whether kernels take the op at any size. A product must be marked to be taken."""
     return family_of(target) not in ("", "product")
 
 
@@ -109,10 +110,16 @@ def refusal(node: Node, options: Options) -> str:
     return device_refusal(device, options) or _family_refusal(node)
 
 
+def _is_taken(product: Node) -> bool:
+    return SMALL_PRODUCT in product.meta or LARGE_PRODUCT in product.meta
+
+
 def library_refusal(node: Node) -> str:
     """Why cuBLAS keeps this node, if it is a product."""
-    is_kept = family_of(node.target) == "product" and SMALL_PRODUCT not in node.meta
-    return "kernels take only products of a few tokens, in inference" if is_kept else ""
+    if family_of(node.target) != "product" or _is_taken(node):
+        return ""
+    usual = "kernels take only products of a few tokens, in inference"
+    return str(node.meta.get(KEPT_PRODUCT, usual))
 
 
 def device_refusal(device: torch.device, options: Options) -> str:
@@ -128,4 +135,4 @@ def device_refusal(device: torch.device, options: Options) -> str:
 def is_fusible(node: Node, options: Options) -> bool:
     if node.target is operator.getitem:
         return is_fusible(node.all_input_nodes[0], options)
-    return (in_table(node.target) or SMALL_PRODUCT in node.meta) and not refusal(node, options)
+    return (in_table(node.target) or _is_taken(node)) and not refusal(node, options)

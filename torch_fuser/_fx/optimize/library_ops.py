@@ -48,13 +48,13 @@ def _can_split_product(node: Node, options: Options) -> bool:
     if result.dtype not in HALF_DTYPES:
         return True
     # Only a GPU has the op with a float32 result, and it has no derivative.
-    is_possible = (result.is_cuda or options.offline) and not options.keeps_autograd
+    is_possible = bool(result.is_cuda or options.offline) and not options.keeps_autograd
     return is_possible and numel(result) <= _MOST_WIDE_ELEMENTS
 
 
 def _can_split_convolution(node: Node, options: Options) -> bool:
     """cuDNN rounds before the bias is added, as we do. A CPU's library does not."""
-    return value(node).dtype not in HALF_DTYPES or value(node).is_cuda or options.offline
+    return value(node).dtype not in HALF_DTYPES or bool(value(node).is_cuda or options.offline)
 
 
 def _convolution_then_bias(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:

@@ -1,0 +1,164 @@
+// The epilogue is a kernel whose blocks are warps. Each takes a piece of 16 rows of a half tile,
+// which it loads like any input. A lane takes one vector of several rows.
+#include "scheduler/tools/epilogue.h"
+
+#include "flat/reindex.h"
+#include "scheduler/tools/axis_loops.h"
+#include "scheduler/tools/traffic.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kDeferredPieces = 4;               // so that each fits beside one step along K
+constexpr int64_t kLoadedBytes = 256;            // that a lane asks for at once
+constexpr int64_t kUnrolledInstructions = 1024;  // NVRTC's time grows with them
+
+int64_t widthOf(const FlatFusion& flat) {
+  return Mainloop::kStagedColumns / count(flat.contractions(Contraction::Matmul));
+}
+
+// For a reduction a lane takes all the rows that it can, so that it leaves few partial results.
+int64_t vectorOf(bool reduces) { return reduces ? 4 : 8; }
+
+int64_t rowsAtOnce(const FlatFusion& flat, bool reduces) {
+  return kWarpSize * vectorOf(reduces) / widthOf(flat);
+}
+
+class EpilogueRewriter {
+ public:
+  EpilogueRewriter(const FlatFusion& old, const Epilogue& epilogue, Mainloop mainloop)
+      : old_(old), epilogue_(epilogue), mainloop_(std::move(mainloop)), flat_{old.source} {
+    measure();
+    // Deferred, nothing is kept from piece to piece, and a load would keep the tensor cores
+    // waiting.
+    mainloop_.pieces = reduces_ || loadedBytes_ > 0 ? 1 : kDeferredPieces;
+    mainloop_.staged = count(old.source->buffers);
+    old.source->buffers.push_back({.type = mainloop_.dtype,
+                                   .sizes = {Mainloop::kStagedRows * Mainloop::kStagedStride},
+                                   .strides = {1}});
+    addAxes();
+    copies_.intercept = [this](int value) { return replace(value); };
+    for (const FlatStore& store : old.stores) {
+      copies_.store(store);
+      if (!isReduction(store.value)) continue;
+      FlatStore& copy = flat_.stores.back();
+      copy.address = copy.address + partial_ * mainloop_.n;
+    }
+    flat_.prune();
+  }
+
+  ScheduledKernel schedule() const {
+    AxisLoops loops(flat_, "matmul");
+    loops.add(block_, Parallel::BlockX);
+    loops.add(lane_, Parallel::ThreadX);
+    const int inLane = loops.depth();
+    loops.add(step_);
+    const int inStep = loops.depth();
+    // With loads ahead of it, the loop is unrolled anyway, and its values can be inlined.
+    loops.add(unrolled_, loadedBytes_ > 0 ? Parallel::Serial : Parallel::Unroll);
+    const int inRow = loops.depth();
+    loops.add(vector_.digits());
+    loops.apply();
+    for (const Access& access : accessesOf(flat_)) {
+      const bool isEarly = !access.isStore() && access.buffer != mainloop_.staged;
+      const bool hasRows = (access.axes & flat_.axesOf(step_ + unrolled_)) != 0;
+      loops.moveTogether(access, !hasRows ? inLane : isEarly ? inStep : inRow);
+    }
+    ScheduledKernel kernel = loops.builder.finish(/*minimumBlocks=*/1);
+    const auto [read, written] = bytesMoved(old_, Precision::Exact);
+    kernel.bytesMoved = read + written;
+    kernel.mainloop = mainloop_;
+    return kernel;
+  }
+
+ private:
+  bool isReduction(int value) const {
+    return old_.values[value].op.kind == OpKind::Reduce && !contains(epilogue_.staged, value) &&
+           old_.values[value].op.contraction == Contraction::None;
+  }
+
+  // What it takes for each element.
+  void measure() {
+    for (int i = 0; i < count(old_.values); ++i) {
+      const FlatValue& value = old_.values[i];
+      reduces_ |= isReduction(i);
+      if ((value.axes & setOf(epilogue_.rows)) == 0 || (value.axes & setOf(epilogue_.columns)) == 0)
+        continue;
+      if (value.op.kind == OpKind::Read) loadedBytes_ += byteSize(value.type);
+      instructions_ += value.op.kind == OpKind::Math ? info(value.op.math).cost : 1;
+    }
+  }
+
+  void addAxes() {
+    const int64_t width = widthOf(old_);
+    const int64_t vector = vectorOf(reduces_);
+    const int64_t across = rowsAtOnce(old_, reduces_);
+    const int64_t pieceRows = Mainloop::kStagedRows / mainloop_.pieces;
+    int64_t unroll = pieceRows / across;
+    while (unroll > 1 && (unroll * vector * loadedBytes_ > kLoadedBytes ||
+                          unroll * vector * instructions_ > kUnrolledInstructions)) {
+      unroll /= 2;
+    }
+    const Expr halves = ceilDiv(mainloop_.n, width);
+    block_ = addAxis(flat_, "block",
+                     ceilDiv(mainloop_.m, Mainloop::kStagedRows) * halves * mainloop_.pieces);
+    lane_ = addAxis(flat_, "lane", kWarpSize);
+    step_ = addAxis(flat_, "step", pieceRows / across / unroll);
+    unrolled_ = addAxis(flat_, "unrolled", unroll);
+    vector_ = addRun(flat_, "vector", old_, epilogue_.columns, vector);
+
+    const Expr rowGroup = block_ / mainloop_.pieces / halves;
+    const Expr half = block_ / mainloop_.pieces % halves;
+    const Expr laneRow = lane_ / (width / vector);
+    const Expr row =
+        block_ % mainloop_.pieces * pieceRows + (step_ * unroll + unrolled_) * across + laneRow;
+    const Expr column = lane_ % (width / vector) * vector + vector_.index;
+    isRow_ = copies_.place(epilogue_.rows, rowGroup * Mainloop::kStagedRows + row);
+    copies_.place(epilogue_.columns, half * width + column);
+    inHalf_ = row * Mainloop::kStagedStride + column;
+    partial_ = rowGroup * across + laneRow;
+  }
+
+  std::optional<int> replace(int index) {
+    if (const int product = indexOf(epilogue_.staged, index); product >= 0) {
+      return copies_.add({.op = {.kind = OpKind::Read, .expr = inHalf_ + product * widthOf(old_)},
+                          .type = mainloop_.dtype,
+                          .buffer = mainloop_.staged,
+                          .statement = old_.values[index].statement});
+    }
+    if (!isReduction(index)) return std::nullopt;
+    FlatValue value = copies_.draft(index);
+    value.op.condition = isRow_;
+    value.reduced = flat_.axesOf(step_ + unrolled_);
+    return copies_.add(std::move(value));
+  }
+
+  const FlatFusion& old_;
+  const Epilogue& epilogue_;
+  Mainloop mainloop_;
+  FlatFusion flat_;
+  ValueBuilder builder_{flat_};
+  Reindexer copies_{old_, flat_, builder_};
+  bool reduces_ = false;
+  int64_t loadedBytes_ = 0;
+  int64_t instructions_ = 0;
+  Expr block_, lane_, step_, unrolled_;
+  Run vector_;
+  Expr isRow_;
+  Expr inHalf_;
+  Expr partial_;
+};
+
+}  // namespace
+
+Expr partialsPerColumn(const FlatFusion& flat, const std::vector<int>& rows) {
+  return ceilDiv(flat.volume(setOf(rows)), Mainloop::kStagedRows) *
+         rowsAtOnce(flat, /*reduces=*/true);
+}
+
+ScheduledKernel scheduleEpilogue(const FlatFusion& flat, const Epilogue& epilogue,
+                                 Mainloop mainloop) {
+  return EpilogueRewriter(flat, epilogue, std::move(mainloop)).schedule();
+}
+
+}  // namespace fuser

@@ -1,0 +1,182 @@
+"""Large matmuls with epilogues: their results, their kernels, and which stay with cuBLAS."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import assert_like_eager, compiled
+from disassembly import disassemble
+from epilogue_fuzzing import OPTIONS, at_test_sizes, check_seed, matrix
+from helpers import assert_fused
+
+import torch_fuser
+from benchmarks.wider_workloads import WIDER_WORKLOADS
+
+BF16 = torch.bfloat16
+BLOCKS = {each.name: each for each in WIDER_WORKLOADS if each.family == "epilogue"}
+hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+    reason="needs Hopper",
+)
+
+
+def explain(function, *inputs, gpu="sm_90", **options):
+    return torch_fuser.explain(function, *inputs, gpu=gpu, options=OPTIONS | options)
+
+
+def matmul_kernels(report):
+    assert not any(kernel.spill_bytes for kernel in report.kernels)
+    return [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
+
+
+def check(function, inputs, matmuls=1, unfused=()):
+    with at_test_sizes():
+        kernels = matmul_kernels(explain(function, *inputs))
+        assert len(kernels) == matmuls
+        assert_like_eager(function, inputs, compiled(function, options=OPTIONS), unfused=unfused)
+    return kernels
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, device="meta", dtype=dtype)
+
+
+def activation(x, weight):
+    return F.gelu(F.linear(x, weight))
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("dtype", "left", "right"),
+    [
+        (BF16, "rows", "rows"),
+        (torch.float16, "rows", "columns"),
+        (BF16, "columns", "columns"),
+        (torch.float16, "columns", "slice"),
+    ],
+)
+def test_each_layout_of_the_operands(dtype, left, right):
+    check(activation, [matrix(72, 72, dtype, left), matrix(136, 72, dtype, right) / 8])
+
+
+@hopper
+def test_ragged_tiles_whose_steps_go_around_the_stages():
+    check(activation, [matrix(259, 136), matrix(264, 136) / 12])
+
+
+@hopper
+def test_a_bias_is_added_before_the_product_is_rounded():
+    x, weight = matrix(40, 64) / 64 + 1, matrix(48, 64) / 64 + 1
+    check(
+        lambda *operands: F.linear(*operands).tanh(), [x, weight, torch.full_like(x[0, :48], -64)]
+    )
+
+
+@hopper
+def test_an_operand_that_turns_out_misaligned_is_copied():
+    weight, fused = matrix(48, 64) / 8, compiled(activation, options=OPTIONS)
+    with at_test_sizes():
+        for first, launches in ((8, 2), (1, 3)):
+            x = matrix(41, 64).flatten()[first : first + 40 * 64].view(40, 64)
+            assert_like_eager(activation, [x, weight], fused)
+            with assert_fused(launches):
+                fused(x, weight)
+
+
+@hopper
+@pytest.mark.parametrize("name", ["gelu_block.train", "swiglu_block.train"])
+def test_an_mlp_has_an_epilogue_in_forward_and_in_backward(name, device):
+    kernels = check(BLOCKS[name].fn, BLOCKS[name].build(device, small=True), 4, ["matmul"])
+    assert {kernel.phase for kernel in kernels} == {"forward", "backward"}
+
+
+@hopper
+def test_a_cast_to_float8_rounds_as_eager_does():
+    def quantize(x, weight):
+        return (F.linear(x, weight).float() * 0.37).to(torch.float8_e4m3fn)
+
+    inputs = [(matrix(rows, 64) * 2).round() for rows in (40, 72)]
+    inputs = [each.clamp(-2, 2) for each in inputs]  # so that the product is exact
+    with at_test_sizes(), assert_fused(launches=2):
+        actual = compiled(quantize, options=OPTIONS)(*inputs)
+    assert torch.equal(actual.float(), quantize(*inputs).float())
+
+
+@hopper
+def test_dropout_draws_the_same_mask_as_in_a_kernel_of_its_own():
+    def drop(x, weight):
+        return F.dropout(activation(x, weight).abs() + 1, 0.25)
+
+    inputs, results = [matrix(40, 64), matrix(72, 64) / 8], []
+    for options, unfused in (({}, ["matmul", "randint"]), (OPTIONS, ["randint"])):
+        torch.manual_seed(0)
+        with at_test_sizes(), assert_fused(unfused=unfused):
+            results.append(compiled(drop, options=options)(*inputs))
+    assert 0.2 < (results[0] == 0).float().mean() < 0.3
+    torch.testing.assert_close(*results)
+
+
+@hopper
+def test_one_kernel_serves_any_number_of_tokens():
+    weight, fused = matrix(48, 64) / 8, compiled(activation, options=OPTIONS)
+    compiles = []
+    for tokens in (41, 135):
+        x = matrix(tokens, 64)
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        with at_test_sizes():
+            assert_like_eager(activation, [x, weight], fused)
+        compiles.append(torch_fuser.stats().compiles)
+    assert compiles[0] == compiles[1]
+
+
+@hopper
+@pytest.mark.parametrize("seed", range(4))
+def test_random_epilogues(seed):
+    check_seed(seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes"),
+    [
+        ("gelu_block", [130, 155]),
+        ("gelu_block.train", [231, 155, 231, 155]),
+        ("swiglu_block", [79, 90]),
+        ("swiglu_block.train", [180, 90, 224, 106]),
+    ],
+)
+def test_the_traffic_of_an_mlp_at_full_size(name, megabytes):
+    kernels = matmul_kernels(explain(BLOCKS[name].fn, *BLOCKS[name].build("meta")))
+    assert [kernel.bytes_moved // 10**6 for kernel in kernels] == megabytes
+
+
+def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    explain(lambda x, weight: F.mish(F.linear(x, weight)), meta(16384, 768), meta(3072, 768))
+    (sass,) = [each for each in disassemble(tmp_path / "cache") if "HGMMA" in each]
+    # The fence, the wait for the step before, and the wait at the tile's end.
+    assert (sass.count("HGMMA"), sass.count("WARPGROUP.")) == (4, 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "settings", "reason"),
+    [
+        (activation, (meta(2048, 768), meta(3072, 768)), {}, "a tenth of the GPU idle"),
+        (activation, (meta(16384, 32768), meta(3072, 32768)), {}, "too little beside"),
+        (activation, (meta(16384, 772)[:, 4:], meta(3072, 768)), {}, "multiples of 16 bytes"),
+        (activation, (meta(16384, 768), meta(3072, 768)), {"gpu": "sm_80"}, "only on Hopper"),
+        (activation, (meta(16384, 768), meta(3072, 768)), {"gpu": "sm_100"}, "only on Hopper"),
+        (activation, (meta(16384, 768), meta(3072, 768)), {"exclude": ["mm"]}, "exclude"),
+        (activation, (meta(16384, 768), meta(3072, 768)), {"large_matmuls": False}, "libraries"),
+        (activation, (meta(16384, 768).float(), meta(3072, 768).float()), {}, "only in bfloat16"),
+        (F.linear, (meta(16384, 768), meta(3072, 768)), {}, "no fused op follows"),
+        (
+            lambda x, weight: activation(x, weight).softmax(-1),
+            (meta(16384, 768), meta(3072, 768)),
+            {},
+            "needed anyway",
+        ),
+    ],
+)
+def test_explain_says_why_cublas_keeps_a_matmul(function, inputs, settings, reason):
+    report = explain(function, *inputs, **settings)
+    (kept,) = report.unfused
+    assert kept.op == "aten.mm" and reason in kept.reason and not matmul_kernels(report)
