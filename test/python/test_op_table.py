@@ -37,7 +37,8 @@ with `accumulate`, which the FX passes spell out in other ops.
 
 | Left to PyTorch | Why |
 |---|---|
-| A matmul, but of tiny matrices or of [a few tokens](decoding.md) | cuBLAS is faster. |
+| A matmul, but of tiny matrices, of [a few tokens](decoding.md), or \
+[with an epilogue](large_matmuls.md) | cuBLAS is faster. |
 | A sort of over 4,096 elements, or a `topk` of over 256 from so many | Its kernels are faster. |
 | The positions of a sort of 64-bit elements | They do not fit in one key with the element. |
 | `embedding_bag` with offsets, padding or `mode="max"` | Bags must be plain sums of one size. |
