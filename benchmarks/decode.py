@@ -103,21 +103,26 @@ class DecodingJob(Job):
             layer.cumulative_length.fill_(self._filled)
 
     def _round(self, steps: int) -> float:
-        """Microseconds a step."""
+        """Microseconds a step, once the host is a step ahead, as it is in a long run."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._rewind()
-        measure.synchronize(common.find_device())
-        start = time.perf_counter()
-        for _ in range(steps):
+        self._step()
+        start.record()
+        for _ in range(steps - 1):
             self._step()
-        measure.synchronize(common.find_device())
-        return (time.perf_counter() - start) / steps * 1e6
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / (steps - 1) * 1e3
 
     def run(self) -> Result:
         if self.small:
-            return {"us": self._round(1)}
+            start = time.perf_counter()
+            self._rewind()
+            self._step()
+            return {"us": (time.perf_counter() - start) * 1e6}
         result: Result = {"us": statistics.median(self._round(_STEPS) for _ in range(12))}
         torch.cuda.reset_peak_memory_stats()
-        self._round(1)
+        self._round(2)
         result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         result["floor_us"] = self._bytes / measure.copy_bandwidth() * 1e6
         return result

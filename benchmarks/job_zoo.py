@@ -5,6 +5,7 @@ results by name, each a tensor or a list of them.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +81,16 @@ def decode(batch: int, compile: Compiler, size: Sizer) -> Step:
         mode="reduce-overhead",
         fullgraph=True,
     )
-    return torch.no_grad()(lambda: {"logits": forward(token), "keys": cache.layers[-1].keys})
+    steps = itertools.count()
+
+    @torch.no_grad()
+    def step() -> dict[str, Any]:
+        if next(steps) % size(256, 16) == 0:  # before the cache is full
+            for layer in cache.layers:
+                layer.cumulative_length.fill_(prompt.shape[1])
+        return {"logits": forward(token), "keys": cache.layers[-1].keys}
+
+    return step
 
 
 def generate(compile: Compiler, size: Sizer) -> Step:

@@ -105,7 +105,18 @@ def _holding(multiprocessors: int, seconds: float) -> Iterator[None]:
     measure.synchronize(common.find_device())
 
 
-def _slot(step: measure.Step, seconds: float, held: int) -> float:
+def _captured(step: Callable[[], Any]) -> Callable[[], None]:
+    """A block alone would wait for the host, which a whole model does not."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
+def _slot(step: Callable[[], Any], seconds: float, held: int) -> float:
     """Microseconds for a step, by the wall clock."""
     with _holding(held, 1.5 * seconds):
         start, steps = time.perf_counter(), 0
@@ -120,7 +131,8 @@ def _slot(step: measure.Step, seconds: float, held: int) -> float:
 
 def _measure(case: Case, ways: list[str], flags: argparse.Namespace) -> dict[str, Result]:
     function, arguments, keywords, leaves = case.build()
-    steps, results, expected = {}, {}, None
+    steps: dict[str, Callable[[], Any]] = {}
+    results, expected = {}, None
     for way in ways:
         backend, settings = WAYS[way]
         call = functools.partial(common.compiled(function, backend, **settings), *arguments)
@@ -135,6 +147,8 @@ def _measure(case: Case, ways: list[str], flags: argparse.Namespace) -> dict[str
             results[way]["faults"] = [f"it is {distance:.2g} from the result without the option"]
         if torch.cuda.is_available():
             results[way]["peak_bytes"] = measure.peak_bytes(steps[way])
+    if case.family != "models" and torch.cuda.is_available():
+        steps = {way: _captured(step) for way, step in steps.items()}
     slots = [[_slot(steps[way], flags.seconds, flags.hold) for way in ways] for _ in range(_SLOTS)]
     for way, times in zip(ways, zip(*slots)):
         results[way]["us"] = statistics.median(times)

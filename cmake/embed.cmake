@@ -5,7 +5,8 @@ set(gpu types.cuh intrinsics.cuh)
 set(emulator types.cuh emulator_calls.h host_intrinsics.cuh)
 set(common narrow_floats.cuh scalars.cuh memory.cuh math.cuh)
 set(optional special.cuh random.cuh atomics.cuh reducers.cuh thread_group.cuh group_reduce.cuh
-             group_scan.cuh group_sort.cuh list.cuh product.cuh hopper_intrinsics.cuh matmul.cuh)
+             group_scan.cuh group_sort.cuh list.cuh product.cuh attention.cuh
+             hopper_intrinsics.cuh matmul.cuh)
 string(REPLACE hopper_ host_hopper_ emulated "${optional}")
 
 # Sets `literal` to the headers as one C++ string, and `digest` to their hash.

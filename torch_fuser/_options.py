@@ -22,7 +22,7 @@ class Options:
     cuda_graphs: bool = False
     check: bool = False
     chunk_losses: bool | None = None  # None leaves it to their sizes
-    large_matmuls: bool = False
+    large_matmuls: bool = True
     exclude: frozenset[str] = frozenset()
     # For explain(): the GPU to plan for wherever the tensors are, such as "sm_90".
     offline: str = ""

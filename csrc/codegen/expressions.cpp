@@ -26,6 +26,13 @@ bool needsToBeOpaque(const Tensor& tensor) {
   if (tensor.op.math != Math::Where)
     return contains(std::array{Math::Maximum, Math::Minimum, Math::Abs}, tensor.op.math);
   const Tensor& condition = *tensor.operands[0];
+  const auto cutsBits = [](const Tensor* side) {
+    return side->op.kind == OpKind::Math &&
+           contains(std::array{Math::And, Math::ShiftRight, Math::Where}, side->op.math);
+  };
+  if (condition.op.kind == OpKind::Iota && cutsBits(tensor.operands[1]) &&
+      cutsBits(tensor.operands[2]))
+    return false;
   return condition.op.kind != OpKind::Math || !isFloating(condition.operands[0]->dtype());
 }
 
@@ -88,7 +95,11 @@ std::string variable(const Tensor& tensor) {
 std::string pointwise(const Tensor& tensor, const std::vector<std::string>& operands) {
   const std::string stored = storedType(tensor.type, tensor.fusion);
   if (tensor.op.kind == OpKind::Math) return math(tensor, operands);
-  if (tensor.op.kind == OpKind::Field) return str(operands[0], ".field", tensor.op.position);
+  if (tensor.op.kind == OpKind::Field) {
+    return tensor.operands[0]->type.tuple == Tuple::Fragment
+               ? str(operands[0], ".sums[", tensor.op.position, "]")
+               : str(operands[0], ".field", tensor.op.position);
+  }
   if (tensor.op.kind == OpKind::BitCast) {
     return str("reinterpret<", stored, ", ", storedType(tensor.op.source, tensor.fusion), ">(",
                operands[0], ")");
@@ -104,16 +115,22 @@ std::string protect(const Tensor& tensor, const std::string& value) {
   return needsToBeOpaque(tensor) ? str("opaque(", value, ")") : value;
 }
 
-std::string defineProduct(const std::string& name, const Tensor& product, int64_t sharedOffset) {
+std::string productType(const Tensor& product, int64_t sharedOffset) {
   const ProductTile& tile = *product.op.tile;
+  const std::string operands = storedType(product.op.source);
+  const auto isExact = [&](int operand) {
+    return product.operands[operand]->type == product.op.source ? "true" : "false";
+  };
+  if (tile.role == ProductTile::Role::Scores)
+    return str("MmaScores<", operands, ", ", isExact(0), ">");
+  if (tile.role == ProductTile::Role::Softmax) {
+    return str("MmaSoftmax<", operands, ", ", tile.warps, ", ", tile.clusterBlocks, ", ",
+               tile.tokens, ", ", tile.rows, ", ", sharedOffset, ">");
+  }
   const std::string shape =
       str(tile.lanes, ", ", tile.warps, ", ", tile.rows, ", ", tile.tokens, ", ", sharedOffset);
-  if (!tile.usesMma) return str("using ", name, " = FmaProduct<", shape, ">;\n\n");
-  const auto isExact = [&](const Tensor* operand) {
-    return operand->type == product.op.source ? "true" : "false";
-  };
-  return str("using ", name, " = MmaProduct<", shape, ", ", storedType(product.op.source), ", ",
-             join(product.operands, ", ", isExact), ">;\n\n");
+  if (!tile.usesMma) return str("FmaProduct<", shape, ">");
+  return str("MmaProduct<", shape, ", ", operands, ", ", isExact(0), ", ", isExact(1), ">");
 }
 
 std::string defineReducer(const std::string& name, const Combiner& combiner, Type state) {

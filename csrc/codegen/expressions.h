@@ -24,7 +24,7 @@ std::string protect(const Tensor& tensor, const std::string& value);
 
 // A reducer of that name, for states of that type.
 std::string defineReducer(const std::string& name, const Combiner& combiner, Type state);
-// The type of device/product.cuh that computes the product, under that name.
-std::string defineProduct(const std::string& name, const Tensor& product, int64_t sharedOffset);
+// The type of device/product.cuh or attention.cuh that computes the product.
+std::string productType(const Tensor& product, int64_t sharedOffset);
 
 }  // namespace fuser

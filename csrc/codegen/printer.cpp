@@ -21,6 +21,12 @@ class Printer {
   PrintedKernel print(const std::string& head) {
     declareHardware();
     const std::string hardware = out_.text();
+    if (part_ == RunBy::Warp) {
+      out_.open("if (isAhead)");
+      statements(kernel_.ahead);
+      out_.line("return;");
+      out_.close();
+    }
     statements(kernel_.body);
 
     std::vector<std::string> parameters;
@@ -51,6 +57,7 @@ class Printer {
       if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || tensor->type.tuple != Tuple::None)
         needed.insert("reducers.cuh");
       if (op.tile) needed.insert({"thread_group.cuh", "product.cuh"});
+      if (op.tile && op.tile->role != ProductTile::Role::Weights) needed.insert("attention.cuh");
       if (op.mode != StoreMode::Set) needed.insert("atomics.cuh");
     }
     return needed;
@@ -59,8 +66,9 @@ class Printer {
   std::string reducerName(const Tensor& tensor) {
     if (tensor.type.tuple == Tuple::Fragment) {
       std::string name = str("Product", tensor.number);
+      const int64_t offset = kernel_.allocations.at(&tensor).sharedOffset;
       if (products_.insert(&tensor).second)
-        definitions_ += defineProduct(name, tensor, kernel_.allocations.at(&tensor).sharedOffset);
+        definitions_ += str("using ", name, " = ", productType(tensor, offset), ";\n\n");
       return name;
     }
     const Combiner* combiner = tensor.op.combiner.get();
@@ -108,6 +116,10 @@ class Printer {
         return out_.close();
       case Kind::Declare:
         return declare(*s.target.tensor);
+      case Kind::Clear:
+        if (kernel_.allocations.at(s.target.tensor).packed)
+          out_.line(variable(*s.target.tensor) + " = {};");
+        return;
       case Kind::Bind: {
         const std::string name = out_.freshName("g");
         out_.line(str("const Index ", name, " = ", read(s.operands[0]), ";"));
@@ -170,13 +182,15 @@ class Printer {
     }
     if (allocation.packed)
       return out_.line(str("Packed<", stored, ", ", allocation.elements, "> ", name, ";"));
+    const bool isTile = tensor.op.tile && tensor.contracts();
     const std::string declaration =
-        str(valueType(tensor.type), " ", name, "[", allocation.elements, "]");
+        str(isTile ? reducerName(tensor) + "::State" : valueType(tensor.type), " ", name, "[",
+            allocation.elements, "]");
     if (tensor.op.kind != OpKind::Reduce && !has(tensor.op.kind, kOrdered))
       return out_.line(declaration + ";");
-    const std::string identity = tensor.op.kind == OpKind::Sort
-                                     ? str("greatest<", stored, ">()")
-                                     : str(reducerName(tensor), "::identity<", stored, ">()");
+    const std::string identity = tensor.op.kind == OpKind::Sort ? str("greatest<", stored, ">()")
+                                 : isTile ? reducerName(tensor) + "::identity()"
+                                          : str(reducerName(tensor), "::identity<", stored, ">()");
     if (allocation.elements == 1) return out_.line(str(declaration, " = {", identity, "};"));
     out_.line(declaration + ";");
     out_.line(str("FUSER_UNROLL for (int i = 0; i < ", allocation.elements, "; ++i) ", name,
@@ -240,6 +254,9 @@ class Printer {
       case OpKind::BitCast:
       case OpKind::Field:
         return pointwise(tensor, operands);
+      case OpKind::PairBytes:
+        return str("pairBytes(", variable(*tensor.operands[0]), ", ",
+                   out_.index(s.operands[0].index), ")");
       case OpKind::Collect:
         return str(reducerName(*tensor.operands[0]), "::collect(", out_.index(s.formulas[0]), ")");
       case OpKind::CheckIndex: {
@@ -309,7 +326,8 @@ class Printer {
       copies_ = true;
       return out_.line(str("copyAsync<", s.extent, ">(", address(s.target), ", ", source, ");"));
     }
-    out_.line(str("loadVector<", s.extent, ">(", variable(*s.target.tensor), ", ",
+    const char* once = s.target.tensor->isReadOnce ? ", true" : "";
+    out_.line(str("loadVector<", s.extent, once, ">(", variable(*s.target.tensor), ", ",
                   out_.index(s.target.index), ", ", source, ");"));
   }
 
@@ -330,21 +348,38 @@ class Printer {
   }
 
   void addFragment(const Statement& s) {
-    const std::string weights = out_.freshName("weights");
-    const std::string tokens = out_.freshName("tokens");
-    out_.line(str("float ", weights, "[", s.extent, "], ", tokens, "[", s.extent, "];"));
+    const Tensor& product = *s.target.tensor;
+    std::vector<std::string> names;
+    for (const Tensor* operand : product.operands) {
+      names.push_back(out_.freshName("operand"));
+      out_.line(str(valueType(operand->type), " ", names.back(), "[", s.extent, "];"));
+    }
     openLoop(s);
-    for (const int operand : {0, 1}) {
-      const std::string right = read(s.operands[operand]);
-      out_.line(str(operand == 0 ? weights : tokens, "[", out_.index(s.index), "] = ", right, ";"));
+    for (int i = 0; i < count(names); ++i) {
+      const std::string right = read(s.operands[i]);
+      out_.line(str(names[i], "[", out_.index(s.index), "] = ", right, ";"));
     }
     out_.close();
-    out_.line(str(reducerName(*s.target.tensor), "::add(", element(s.target), ", ", weights, ", ",
-                  tokens, ");"));
+    const auto pairs = [&](int i) {
+      const bool arePairs =
+          product.op.tile->codesArePairs && product.operands[i]->type == DType::Int32;
+      return str("pairsOf<", storedType(product.op.source), arePairs ? ", true>(" : ">(", names[i],
+                 ")");
+    };
+    const std::vector<Math>& steps = product.op.tile->steps;
+    std::string first = steps.empty() ? names[0] : pairs(0);
+    for (int i = 0; i < count(steps); ++i)
+      first += str(".", info(steps[i]).name, "(", pairs(2 + i), ")");
+    out_.line(
+        str(reducerName(product), "::add(", element(s.target), ", ", first, ", ", names[1], ");"));
   }
 
   void tileReduce(const Tensor& tensor) {
     const ProductTile& tile = *tensor.op.tile;
+    if (tile.clusterBlocks > 1) {
+      reducers_ += str("  ", reducerName(tensor), "::prepare();\n");
+      crossesCluster_ = true;
+    }
     out_.line(tensor.contracts()
                   ? str(reducerName(tensor), "::finish(", variable(tensor), ");")
                   : str("reduceAlongK<", reducerName(tensor), ", ", tile.lanes, ", ", tile.warps,
@@ -422,7 +457,8 @@ PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& nam
 
 PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy) {
   return Printer(kernel, runBy)
-      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    "));
+      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    ",
+                 runBy == RunBy::Warp ? "bool isAhead,\n    " : ""));
 }
 
 std::string kernelHead(const std::string& name, int threads, int minimumBlocks) {

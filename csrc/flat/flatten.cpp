@@ -275,6 +275,7 @@ class Flattener {
       case OpKind::Slice:
         return operands[0];  // they have changed only the indices
       case OpKind::Input:
+      case OpKind::PairBytes:
       case OpKind::Collect:
       case OpKind::Scatter:
       case OpKind::Read:

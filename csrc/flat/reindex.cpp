@@ -120,16 +120,18 @@ std::vector<int> Run::digits() const {
 }
 
 Run addRun(FlatFusion& flat, const std::string& name, const FlatFusion& old,
-           const std::vector<int>& oldAxes, int64_t length, int64_t lowLength) {
-  std::set<int64_t, std::greater<>> places = {1, lowLength};
+           const std::vector<int>& oldAxes, int64_t length, int64_t lowLength,
+           const std::vector<int64_t>& places) {
+  std::set<int64_t, std::greater<>> starts = {1, lowLength};
+  starts.insert(places.begin(), places.end());
   Expr span = 1;
   for (const int axis : oldAxes | std::views::reverse) {
     span = span * old.extent(axis);
-    if (span.isConstant() && length % span.constant() == 0) places.insert(span.constant());
+    if (span.isConstant() && length % span.constant() == 0) starts.insert(span.constant());
   }
-  places.erase(length);
+  starts.erase(length);
   Run run;
-  for (const int64_t place : places) {
+  for (const int64_t place : starts) {
     (place < lowLength ? run.low : run.high).push_back(count(flat.axes));
     run.index = run.index + place * addAxis(flat, str(name, place), length / place);
     length = place;

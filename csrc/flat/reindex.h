@@ -67,9 +67,10 @@ struct Run {
 
   std::vector<int> digits() const;
 };
-// `length` and `lowLength` are powers of two.
+// `length` and `lowLength` are powers of two. A digit also starts at each of `places`.
 Run addRun(FlatFusion& flat, const std::string& name, const FlatFusion& old,
-           const std::vector<int>& oldAxes, int64_t length, int64_t lowLength = 1);
+           const std::vector<int>& oldAxes, int64_t length, int64_t lowLength = 1,
+           const std::vector<int64_t>& places = {});
 
 AxisSet setOf(const std::vector<int>& axes);
 

@@ -113,9 +113,15 @@ class Verifier {
       case OpKind::CheckIndex:
       case OpKind::Copy:
         return first(1) == type;
+      case OpKind::PairBytes:
+        return byteSize(first(1)) == 1 && type == DType::Int32;
       case OpKind::Collect:
         return first(1) == Type(type.dtype, Tuple::Fragment);
       case OpKind::Reduce: {
+        if (op.tile && !op.tile->steps.empty()) {
+          return first(2 + count(op.tile->steps)) == DType::Int32 &&
+                 type == Type(DType::Float, Tuple::Fragment);
+        }
         if (op.contraction != Contraction::None && value.operands.size() == 2) {
           return first(2) == DType::Float && typeOf(value.operands[1]) == DType::Float &&
                  type == Type(DType::Float, op.tile ? Tuple::Fragment : Tuple::None);

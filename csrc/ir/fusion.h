@@ -21,7 +21,8 @@ struct Buffer {
   Shape sizes;
   Shape strides;
   int alignment = 16;  // of its first element, in bytes
-  // An input that no kernel of the plan writes, so a dependent launch may load it before it waits.
+  // An input that no kernel up to this one writes, so a dependent launch may load it before it
+  // waits.
   bool isSteady = false;
 
   // Elements from its first to just past its last.

@@ -21,6 +21,7 @@ constexpr OpKindInfo kKinds[] = {
     {OpKind::Reduce, "reduce", kFlat},
     {OpKind::Scan, "scan", kFlat | kOrdered},
     {OpKind::Sort, "sort", kFlat | kOrdered},
+    {OpKind::PairBytes, "pair_bytes", kFlat},
     {OpKind::Collect, "collect", kFlat},
     {OpKind::Copy, "copy", kAnyView | kRearranges | kFlat},
     {OpKind::Permute, "permute", kAnyView | kRearranges},
@@ -113,6 +114,7 @@ std::string toString(const Op& op) {
                  op.condition == 1 ? "" : str(" if ", op.condition), ">");
     case OpKind::Input:
     case OpKind::BitCast:
+    case OpKind::PairBytes:
     case OpKind::Copy:
     case OpKind::Permute:
     case OpKind::Unsqueeze:

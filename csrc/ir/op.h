@@ -34,6 +34,9 @@ enum class OpKind : uint8_t {
   // Integers in ascending order along the axis at `position`, those where `condition` fails last.
   // If `value` is above 0, only that many are defined.
   Sort,
+  // An int32 with the operand's byte in bits 0 to 7, and in bits 16 to 23 the byte that lies two
+  // further in its registers, of the same four. Its other bits mean nothing.
+  PairBytes,
   Collect,  // the element `expr` of the tile that a block's threads have summed in the operand
   Copy,
   Permute,
@@ -114,17 +117,29 @@ enum class Contraction : uint8_t {
 
 // How a block's threads share a tile of a product: see codegen/device/product.cuh.
 struct ProductTile {
+  // The last two are the products of attention, in attention.cuh. Its tokens are the queries.
+  enum class Role : uint8_t { Weights, Scores, Softmax };
+  Role role = Role::Weights;
   bool usesMma = false;
   int lanes = 0;  // of a warp, that lie along K. Its other lanes have other rows.
   int warps = 0;  // all along K
   int rows = 0;   // of the weight, in each thread
   int slots = 0;  // tokens in each thread
   int tokens = 0;
+  int clusterBlocks = 1;  // that also lie along K
+  // What is done to the weights, two at a time in 16 bits, with each operand after the second.
+  std::vector<Math> steps;
+  bool codesArePairs = false;  // each even int32 operand holds its odd neighbour's code too
 
   int threads() const { return 32 * warps; }
   int across() const { return 32 / lanes; }
   int tileRows() const { return across() * rows; }
-  int sharedBytes() const { return warps * tokens * tileRows() * 4; }
+  int sharedBytes() const {
+    if (role != Role::Softmax) return warps * tokens * tileRows() * 4;
+    // Each warp's sums and a share of each block's, with a maximum and a total beside them.
+    const int ofBlocks = clusterBlocks > 1 ? tileRows() + 2 * clusterBlocks : 0;
+    return (warps * (tileRows() + 2) + ofBlocks) * tokens * 4;
+  }
 };
 
 struct Combiner;

@@ -47,6 +47,7 @@ class Tensor {
   // A load that asks the L2 cache for what the next iteration of its outermost serial loop will
   // read.
   bool prefetches = false;
+  bool isReadOnce = false;  // a load whose vectors pass by the L1 cache
   // Of a scan or a sort: the positions of the loops along its axis, from the one with the longest
   // steps to the one with the shortest.
   std::vector<int> orderedLoops;

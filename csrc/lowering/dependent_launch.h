@@ -1,8 +1,8 @@
 // Programmatic dependent launch. A kernel lets the next one start, loads its first weights into
 // registers, and only then waits for the one before, so memory stays busy between them.
 //
-// Several kernels are then resident at once, and temporaries share memory. So nothing but loads of
-// steady buffers precedes the wait, and every kernel of the chain waits.
+// Several kernels are then resident at once, and temporaries share memory. So only steady buffers
+// are loaded before the wait, and every kernel of the chain waits.
 #pragma once
 
 #include "lowering/kernel_ir.h"

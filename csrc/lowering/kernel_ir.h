@@ -32,6 +32,7 @@ struct Statement {
     For,           // `index` from 0 to `extent`, over `body`, or back if `descends`
     If,            // `condition`, `body`, `otherwise`
     Declare,       // the registers of `target`
+    Clear,         // them again, if they are packed
     Bind,          // the symbol `index` stands for the value of the operand from here on
     Assign,        // `target` gets, or accumulates, its tensor's op applied to `operands`
     LoadVector,    // `extent` elements from the operand on, to registers or to shared memory
@@ -78,6 +79,7 @@ struct Allocation {
 struct KernelIr {
   const Fusion* fusion = nullptr;
   std::vector<Statement> body;
+  std::vector<Statement> ahead;  // of an epilogue: what runs while its product is still computed
   std::unordered_map<const Tensor*, Allocation> allocations;
   struct Hardware {
     Expr index;  // 0 if it is not used

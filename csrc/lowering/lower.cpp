@@ -220,7 +220,7 @@ class Lowering {
         if (tensor->memory == Memory::Shared) unfinished.push_back(tensor);
       }
       std::ranges::move(bodies[i], std::back_inserter(result));
-      groupReduce(own, result);
+      groupReduce(own, context.repeats, result);
       for (const Tensor* tensor : own) {
         if (has(tensor->op.kind, kOrdered)) result.push_back(scanOrSort(*tensor));
       }
@@ -255,13 +255,23 @@ class Lowering {
   }
 
   // Single values of one kind cross the threads together, behind one barrier.
-  void groupReduce(const Tensors& tensors, Statements& result) const {
+  void groupReduce(const Tensors& tensors, bool repeats, Statements& result) const {
+    const auto sharesSums = [](const Tensor* tensor) {
+      return tensor->op.tile && tensor->op.tile->sharedBytes() > 0;
+    };
+    // The last tile's sums must have been collected.
+    if (repeats && std::ranges::any_of(tensors, sharesSums))
+      result.push_back({.kind = Kind::Barrier});
     const auto first = static_cast<std::ptrdiff_t>(result.size());
     const auto single = [&](const Tensor* tensor) {
       return kernel_.allocations.at(tensor).elements == 1;
     };
     for (const Tensor* tensor : tensors) {
-      if (tensor->op.tile) result.push_back({.kind = Kind::TileReduce, .operands = {{tensor}}});
+      if (const auto& tile = tensor->op.tile) {
+        result.push_back({.kind = Kind::TileReduce,
+                          .operands = {{tensor}},
+                          .group = {.acrossCluster = tile->clusterBlocks > 1}});
+      }
       const ThreadGroup group =
           tensor->op.kind == OpKind::Reduce ? accesses_.groupOf(*tensor) : ThreadGroup{};
       if (group == ThreadGroup{}) continue;

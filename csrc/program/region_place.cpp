@@ -187,8 +187,10 @@ class Placer {
       for (int node : groups[name].members) {
         nodes_[node].slot = slot;
         for (int source : nodes_[node].sources) {
-          int& first = groups[groupOf(source)].firstFusedReader;
-          first = std::min(first, slot);
+          Group& earlier = groups[groupOf(source)];
+          earlier.firstFusedReader = std::min(earlier.firstFusedReader, slot);
+          // In one region, what its operands are made from would stay alive beside its results.
+          if (facts_.nodes[node].leads) earlier.latest = std::min(earlier.latest, slot - 1);
         }
       }
     }

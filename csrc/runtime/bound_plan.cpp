@@ -1,5 +1,6 @@
 // Running a plan. All that depends on sizes is worked out once, so a call only allocates and
 // launches.
+#include <climits>
 #include <map>
 
 #include "runtime/plan.h"
@@ -108,6 +109,7 @@ class Bound final : public BoundPlan {
     std::vector<int64_t> strides;
     int reusable = -1;  // the position of a tensor
     int writers = 0;
+    int firstWriter = INT_MAX;
     int lastUse = -1;
   };
   struct BoundMatrix {
@@ -129,7 +131,8 @@ class Bound final : public BoundPlan {
       const PlannedKernel& kernel = plan_->kernels[k];
       for (int i = 0; i < count(kernel.buffers); ++i) {
         buffers_[kernel.buffers[i]].lastUse = k;
-        buffers_[kernel.buffers[i]].writers += kernel.writes[i] ? 1 : 0;
+        if (kernel.writes[i] && buffers_[kernel.buffers[i]].writers++ == 0)
+          buffers_[kernel.buffers[i]].firstWriter = k;
       }
     }
     std::map<int64_t, int> live;  // by offset
@@ -160,7 +163,7 @@ class Bound final : public BoundPlan {
       const int index = kernel.buffers[i];
       regions.push_back(
           {pointers[index], static_cast<size_t>(buffers_[index].bytes), kernel.writes[i],
-           plan_->buffers[index].role == Buffer::Role::Input && buffers_[index].writers == 0});
+           plan_->buffers[index].role == Buffer::Role::Input && buffers_[index].firstWriter > k});
       if (!kernel.writes[i] || buffers_[index].writers > 1 ||
           std::ranges::count(pointers, pointers[index]) > 1 ||
           plan_->buffers[index].role == Buffer::Role::Input)

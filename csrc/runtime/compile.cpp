@@ -5,6 +5,7 @@
 #include "id_model/validator.h"
 #include "lowering/dependent_launch.h"
 #include "lowering/lower.h"
+#include "lowering/prefetches.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
 #include "segmenter/segmenter.h"
@@ -74,6 +75,8 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
   if (debugEnabled("validate")) validateGraphs(fusion);
   KernelIr lowered = lower(fusion, device);
   if (scheduled.isDependent) overlapWithNeighbours(lowered);
+  if (scheduled.mainloop && 1)
+    lowered.ahead = prefetchesOf(lowered, &Tensor::isReadOnce, Iterations::All);
   PrintedKernel printed = isAlone              ? printKernel(lowered, name, scheduled.minimumBlocks)
                           : scheduled.mainloop ? printPart(lowered, name, RunBy::Warp)
                                                : printPart(lowered, name, RunBy::Block);
@@ -111,11 +114,6 @@ bool overlapsLaunches(const std::vector<Segment>& segments, const Device& device
   return device.architecture >= kDependentLaunchArchitecture && segments.size() > 1 &&
          std::ranges::any_of(segments, multiplies) && std::ranges::none_of(segments, isLong) &&
          optimizationEnabled("dependent_launch");
-}
-
-void markSteadyBuffers(Fusion& fusion) {
-  for (Buffer& buffer : fusion.buffers) buffer.isSteady = buffer.role == Buffer::Role::Input;
-  for (const Store& store : fusion.stores) fusion.buffers[store.layout.buffer].isSteady = false;
 }
 
 }  // namespace
@@ -167,11 +165,12 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
   ScheduledKernels schedules;
   const std::vector<Segment> segments = segment(fusion, device);
   const bool overlaps = overlapsLaunches(segments, device);
-  markSteadyBuffers(fusion);
+  for (Buffer& buffer : fusion.buffers) buffer.isSteady = buffer.role == Buffer::Role::Input;
   std::vector<std::vector<std::string>> cuts;
   for (const Segment& piece : segments) {
     debugPrint("segments",
                [&] { return str(toString(piece.flat), "cuts: ", join(piece.cuts, "; "), "\n"); });
+    for (const FlatStore& store : piece.flat.stores) fusion.buffers[store.buffer].isSteady = false;
     const size_t first = schedules.size();
     for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
       scheduled.isDependent = overlaps;

@@ -1,10 +1,11 @@
 // A softmax that weights a sum, with whatever computes its logits: attention for a few queries.
 //
-// A block takes a chunk of the positions into its registers, with lanes along the width, and all
-// the queries that share those keys and values. With several chunks, each stores its maximum, its
-// sum and its weighted sum, and a second kernel combines them.
+// Keys and values of 16 bits go to the tensor cores, and others to FMA. If one block or cluster
+// cannot take all the positions, each stores its maximum, its sum and its weighted sum, and a
+// second kernel combines them.
 #include "flat/reindex.h"
 #include "scheduler/tools/attention_chunks.h"
+#include "scheduler/tools/attention_tiles.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -17,8 +18,14 @@ constexpr int64_t kThreadRegisters = 128;
 constexpr int64_t kMostPositions = 8;  // in each thread
 constexpr int64_t kMostQueries = 4;
 constexpr int64_t kMostKeyVectors = 4;
+constexpr int64_t kNarrowestTile = 16;
+constexpr int64_t kWidestTile = 256;
+constexpr int64_t kLoadedRegisters = 64;  // for the keys and the values of a step
+constexpr int64_t kLeastWarps = 4;        // in a block of a cluster
+constexpr int64_t kMostClusterBlocks = 8;
+constexpr int64_t kStepsOfLaunch = 3;  // that take as long as a second kernel
 
-AttentionShape assignRoles(const FlatFusion& flat, int index) {
+AttentionAxes assignRoles(const FlatFusion& flat, int index) {
   const FlatValue& mean = flat.values[index];
   const AxisSet kept = flat.allAxes() & ~flat.reducedAxes();
   const AxisSet ofLogits = flat.values[mean.operands[0]].axes & kept;
@@ -49,21 +56,29 @@ AttentionShape assignRoles(const FlatFusion& flat, int index) {
           .valueWidth = members(kept & ~ofLogits)};
 }
 
-void chooseShape(const FlatFusion& flat, const Device& device, AttentionShape& shape) {
-  const AxisSet positions = setOf(shape.positions);
+// Of the keys and the values in memory.
+int64_t largestElement(const FlatFusion& flat, const AttentionAxes& axes) {
+  const AxisSet positions = setOf(axes.positions);
   int64_t elementBytes = 2;
   for (const Access& access : accessesOf(flat)) {
     const auto isAdjacent = [&](int axis) { return flat.stride(access.address, axis) == 1; };
-    const bool isKey = (access.axes & setOf(shape.keyWidth)) != 0;
-    if ((access.axes & positions) == 0 || (!isKey && (access.axes & setOf(shape.valueWidth)) == 0))
+    const bool isKey = (access.axes & setOf(axes.keyWidth)) != 0;
+    if ((access.axes & positions) == 0 || (!isKey && (access.axes & setOf(axes.valueWidth)) == 0))
       continue;
-    FUSER_VETO_UNLESS(!isKey || std::ranges::none_of(shape.positions, isAdjacent),
+    FUSER_VETO_UNLESS(!isKey || std::ranges::none_of(axes.positions, isAdjacent),
                       "the keys are stored transposed");
     elementBytes =
         std::max<int64_t>(elementBytes, byteSize(flat.source->buffers[access.buffer].type));
   }
-  const int64_t keyWidth = flat.estimate(setOf(shape.keyWidth));
-  const int64_t valueWidth = flat.estimate(setOf(shape.valueWidth));
+  return elementBytes;
+}
+
+AttentionChunks chooseChunks(const FlatFusion& flat, const AttentionAxes& axes,
+                             int64_t elementBytes, const Device& device) {
+  AttentionChunks shape;
+  const AxisSet positions = setOf(axes.positions);
+  const int64_t keyWidth = flat.estimate(setOf(axes.keyWidth));
+  const int64_t valueWidth = flat.estimate(setOf(axes.valueWidth));
   const int64_t threads = std::min<int64_t>(kThreads, device.threadsPerBlock);
   shape.vector = std::min(kVectorBytes / elementBytes, powerOfTwoAtLeast(valueWidth));
   shape.lanes = std::min<int64_t>(
@@ -71,7 +86,7 @@ void chooseShape(const FlatFusion& flat, const Device& device, AttentionShape& s
   shape.keyVectors = ceilDiv(keyWidth, shape.lanes * shape.vector);
   FUSER_VETO_UNLESS(shape.keyVectors <= kMostKeyVectors,
                     "the keys are too wide for a block to hold");
-  const int64_t queries = flat.estimate(setOf(shape.queries));
+  const int64_t queries = flat.estimate(setOf(axes.queries));
   shape.queriesEach = std::min(powerOfTwoAtLeast(queries), kMostQueries);
 
   // One chunk saves a kernel. Of several there should be one for each multiprocessor.
@@ -83,13 +98,99 @@ void chooseShape(const FlatFusion& flat, const Device& device, AttentionShape& s
   shape.unroll = std::min(ceilDiv(length, shape.threadsY), powerOfTwoAtMost(most));
   shape.minimumBlocks = static_cast<int>(timesWithin(
       device.registersPerMultiprocessor, kThreadRegisters * shape.threadsY * shape.lanes));
-  if (shape.unroll * shape.threadsY >= length) return;
-  const int64_t others = flat.estimate(setOf(shape.batch)) * ceilDiv(queries, shape.queriesEach);
+  if (shape.unroll * shape.threadsY >= length) return shape;
+  const int64_t others = flat.estimate(setOf(axes.batch)) * ceilDiv(queries, shape.queriesEach);
   while (shape.unroll > 1 && 16 * others * ceilDiv(length, shape.unroll * shape.threadsY) <
                                  15 * int64_t{device.multiprocessors})
     shape.unroll /= 2;
   shape.chunks =
       flat.source->sizes.extent(ceilDiv(flat.volume(positions), shape.unroll * shape.threadsY));
+  return shape;
+}
+
+// Whether the logits take a reduction at their positions other than `scores`, as of the keys' norm.
+bool reducesBesideScores(const FlatFusion& flat, const AttentionAxes& axes, int index, int scores) {
+  std::vector<bool> needed(flat.values.size());
+  needed[index] = true;
+  for (int i = index; i >= 0; --i) {
+    if (!needed[i] || i == scores) continue;
+    if (flat.values[i].reduced != 0 && (flat.values[i].axes & setOf(axes.positions)) != 0)
+      return true;
+    for (const int operand : flat.values[i].operands) needed[operand] = true;
+  }
+  return false;
+}
+
+// The mma rounds the softmax's weights as PyTorch's kernels do, so the results must be as narrow.
+std::optional<AttentionTiles> findTiles(const FlatFusion& flat, const AttentionAxes& axes) {
+  const FlatValue& mean = flat.values[axes.mean];
+  const std::vector<int> products = flat.contractions(Contraction::Product);
+  if (products.size() != 1 || flat.values[products[0]].operands.size() != 2) return std::nullopt;
+  const auto operand = [&](int i) { return flat.values[products[0]].operands[i]; };
+  const auto has = [&](int i, const std::vector<int>& any) {
+    return (flat.values[operand(i)].axes & setOf(any)) != 0;
+  };
+  const auto dtypeOf = [&](int value) {
+    while (flat.values[value].op.kind == OpKind::Cast && flat.values[value].type == DType::Float)
+      value = flat.values[value].operands[0];
+    return flat.values[value].type.dtype;
+  };
+  const int keys = has(1, axes.positions) ? 1 : 0;
+  const DType dtype = dtypeOf(operand(keys));
+  const auto isNarrow = [&](const FlatStore& store) {
+    return byteSize(flat.source->buffers[store.buffer].type) <= 2;
+  };
+  if ((dtype != DType::BFloat16 && dtype != DType::Half) || dtypeOf(mean.operands[1]) != dtype ||
+      (mean.op.source != dtype && !std::ranges::all_of(flat.stores, isNarrow)) ||
+      !has(keys, axes.positions) || has(keys, axes.queries) || has(1 - keys, axes.positions) ||
+      reducesBesideScores(flat, axes, mean.operands[0], products[0]))
+    return std::nullopt;
+  const int64_t keyWidth = flat.estimate(setOf(axes.keyWidth));
+  const int64_t valueWidth = flat.estimate(setOf(axes.valueWidth));
+  if (std::min(keyWidth, valueWidth) < kNarrowestTile || keyWidth > kWidestTile)
+    return std::nullopt;
+  return AttentionTiles{
+      .scores = products[0],
+      .keys = keys,
+      .dtype = dtype,
+      .queriesEach = std::min(powerOfTwoAtLeast(flat.estimate(setOf(axes.queries))),
+                              AttentionTiles::kMostQueries),
+      .keyVectors = ceilDiv(keyWidth, AttentionTiles::kKeyWidth),
+      .valueVectors = valueWidth > AttentionTiles::kValueWidth ? 2 : 1};
+}
+
+// A cluster reaches more multiprocessors, and further chunks are worth their kernel if it is not
+// enough.
+void spreadTiles(const FlatFusion& flat, const AttentionAxes& axes, const Device& device,
+                 AttentionTiles& shape) {
+  const int64_t loaded = 8 * shape.keyVectors + 16 * shape.valueVectors;  // registers
+  const int64_t tiles = ceilDiv(flat.estimate(setOf(axes.positions)), AttentionTiles::kPositions);
+  const int64_t groups = flat.estimate(setOf(axes.batch)) *
+                         ceilDiv(flat.estimate(setOf(axes.queries)), shape.queriesEach) *
+                         ceilDiv(flat.estimate(setOf(axes.valueWidth)),
+                                 shape.valueVectors * AttentionTiles::kValueWidth);
+  const int64_t registers = loaded < kLoadedRegisters ? kThreadRegisters : 2 * kThreadRegisters;
+  const int64_t resident = device.registersPerMultiprocessor / (registers * kWarpSize);
+  shape.unroll = std::min(tiles, timesWithin(kLoadedRegisters, loaded));
+  const int64_t turns = ceilDiv(tiles, shape.unroll);
+  const int64_t warps =
+      std::min(powerOfTwoAtLeast(turns),
+               powerOfTwoAtMost(timesWithin(resident * device.multiprocessors, groups)));
+  const int64_t blocks = powerOfTwoAtMost(timesWithin(device.multiprocessors * 2, groups));
+  shape.clusterBlocks = std::min({blocks, timesWithin(warps, kLeastWarps), kMostClusterBlocks,
+                                  int64_t{device.blocksPerCluster}});
+  shape.warps = std::min(warps / shape.clusterBlocks,
+                         std::min<int64_t>(kThreads, device.threadsPerBlock) / kWarpSize);
+  for (int64_t* each : {&shape.warps, &shape.clusterBlocks}) {
+    while (*each > 1 && shape.softmaxTile().sharedBytes() > device.sharedBytesPerBlock / 2)
+      *each /= 2;
+  }
+  const int64_t atOnce = shape.clusterBlocks * shape.warps;
+  const int64_t chunks = std::min(warps / atOnce, ceilDiv(turns, atOnce));
+  if (ceilDiv(turns, atOnce) - ceilDiv(turns, atOnce * chunks) > kStepsOfLaunch &&
+      blocks > shape.clusterBlocks)
+    shape.chunks = chunks * (0 ? 1 : std::exchange(shape.clusterBlocks, 1));
+  shape.minimumBlocks = static_cast<int>(timesWithin(resident, shape.warps));
 }
 
 }  // namespace
@@ -99,13 +200,20 @@ std::optional<Proposal> proposeAttention(const FlatFusion& flat, const Device& d
   const std::vector<int> means = flat.contractions(Contraction::SoftmaxMean);
   if (means.empty()) return std::nullopt;
   FUSER_VETO_UNLESS(means.size() == 1, "each softmax that weights a sum needs a kernel of its own");
-  AttentionShape shape = assignRoles(flat, means[0]);
-  chooseShape(flat, device, shape);
-  const double launches = launchCost(device) * (shape.chunks == 1 ? 1 : 2);
-  return Proposal{
-      launches + static_cast<double>(Traffic(flat).bytes()),
-      [shape, &device](const FlatFusion& taken) { return scheduleAttention(taken, shape, device); },
-      /*isFinal=*/true};
+  const AttentionAxes axes = assignRoles(flat, means[0]);
+  const int64_t elementBytes = largestElement(flat, axes);
+  const auto offer = [&](const auto& shape) {
+    const double launches = launchCost(device) * (shape.chunks == 1 ? 1 : 2);
+    return Proposal{launches + static_cast<double>(Traffic(flat).bytes()),
+                    [axes, shape, &device](const FlatFusion& taken) {
+                      return scheduleAttention(taken, axes, shape, device);
+                    },
+                    /*isFinal=*/true};
+  };
+  std::optional<AttentionTiles> tiles = findTiles(flat, axes);
+  if (!tiles) return offer(chooseChunks(flat, axes, elementBytes, device));
+  spreadTiles(flat, axes, device, *tiles);
+  return offer(*tiles);
 }
 
 }  // namespace fuser

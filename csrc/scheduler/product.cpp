@@ -6,6 +6,7 @@
 // registers that hold x.
 #include "flat/reindex.h"
 #include "scheduler/tools/product_tiles.h"
+#include "scheduler/tools/quantized_weights.h"
 #include "scheduler/tools/traffic.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -18,7 +19,8 @@ constexpr int64_t kThreadRegisters = 128;  // so two such blocks fill a multipro
 constexpr int64_t kDataRegisters = 104;    // of those, for the weights, the tokens and the sums
 constexpr int64_t kWeightRegisters = 64;
 constexpr int64_t kSumRegisters = 32;
-constexpr int64_t kMostWeights = 256;  // elements in a thread at once
+constexpr int64_t kHeldRegisters = 32;  // for x, and for the weights, in a block of several tiles
+constexpr int64_t kMostWeights = 256;   // elements in a thread at once
 constexpr int64_t kMostLoads = 16;
 constexpr int64_t kMostRows = 16;
 constexpr int64_t kMostSlots = 8;
@@ -42,11 +44,8 @@ class ProductPlanner {
     requireOneKind(*weight);
     chooseShape(first, *weight);
     // Only partial results can spread a few long rows over the GPU.
-    const bool isStarved =
-        8 *
-        blocks()<device_.multiprocessors&& static_cast<double>(weight->bytes)> launchCost(device_) /
-        2;
-    if (isStarved) return std::nullopt;
+    const bool isLong = static_cast<double>(weight->bytes) > launchCost(device_) / 2;
+    if (isLong && 8 * blocks() < device_.multiprocessors) return std::nullopt;
     FUSER_VETO_UNLESS(!hasNorm_ || shape_.steps == 1,
                       "a block cannot hold all that it would normalize");
     return Proposal{cost(),
@@ -166,9 +165,14 @@ class ProductPlanner {
     return std::min<int64_t>(kMostWarps, device_.threadsPerBlock / kWarpSize);
   }
 
+  int64_t weightRegisters(int64_t unroll) const {
+    return count(products_) * shape_.tile.rows * shape_.run * unroll * weightBytes_ /
+           (4 * packedK_ * packedRows_);
+  }
+
   bool fitsRegisters(int64_t unroll) const {
     const int64_t weights = count(products_) * shape_.tile.rows * shape_.run * unroll;
-    const int64_t loaded = weights * weightBytes_ / (4 * packedK_ * packedRows_);
+    const int64_t loaded = weightRegisters(unroll);
     // A norm holds all of x, and as much of its own weight.
     const int64_t runs = hasNorm_ ? (shape_.tile.slots + 1) * unroll
                                   : shape_.tile.slots * std::min<int64_t>(unroll, 2);
@@ -203,9 +207,14 @@ class ProductPlanner {
   int64_t shapeAlongK() {
     ProductTile& tile = shape_.tile;
     shape_.run = std::clamp<int64_t>(kVectorBytes / weightBytes_ * packedK_, 4, kLongestRun);
+    shape_.run = std::min(shape_.run, 32);
     while (shape_.run > 4 && 4 * shape_.run > k_) shape_.run /= 2;
     tile.lanes = static_cast<int>(std::clamp<int64_t>(powerOfTwoAtLeast(ceilDiv(k_, shape_.run)), 4,
                                                       tile.usesMma ? kLineLanes : kWarpSize));
+    // The fewer lanes hold the same elements of x, the less often those are normalized and packed.
+    while (tile.usesMma && 2 * tile.lanes * tokens_ <= kWarpSize &&
+           2 * tile.lanes * shape_.run * mostWarps() <= k_)
+      tile.lanes *= 2;
     tile.rows = 2;
     chooseSlots();
     // Half a line for each row is slower to load, but it halves what a thread holds of many tokens.
@@ -218,10 +227,11 @@ class ProductPlanner {
     while (shape_.run > 8 && shape_.run * tile.slots > 2 * kLongestRun) shape_.run /= 2;
     loadElements_ = shape_.run * packedRows_;
     const int64_t runs = chooseWarps();
-    // Each block reads all of x, so a tile has at least as many rows as there are tokens.
+    // Each block reads all of x, so its tile should have several times the bytes.
     const auto isTooTall = [&] {
       const int64_t enough = timesWithin(kMostLoads / 2, int64_t{count(products_)} * tile.rows);
-      const bool outweighsTokens = count(products_) * tile.tileRows() > tile.tokens;
+      const bool outweighsTokens = count(products_) * tile.tileRows() * weightBytes_ >
+                                   2 * tile.tokens * tokenBytes_ * packedK_;
       return !fillsDevice() || sumRegisters() > std::min(kSumRegisters, mostSumRegisters()) ||
              !fitsRegisters(outweighsTokens || hasNorm_ ? runs : std::min(runs, enough));
     };
@@ -266,6 +276,20 @@ class ProductPlanner {
       shape_.tokenBlocks = ceilDiv(flat_.volume(setOf(axes_.tokens)), tile.tokens);
     shape_.minimumBlocks = static_cast<int>(
         timesWithin(device_.registersPerMultiprocessor, kThreadRegisters * tile.threads()));
+    const int64_t apart = 2 * packedK_ / weightBytes_;
+    if (tile.usesMma && !runsAlongRows(load) && apart > 1 && 2 * apart <= shape_.run &&
+        findPairedWeight(flat_, product.operands[weightOperand(flat_, product)], product.op.source))
+      shape_.pairDistance = apart;
+    if (!runsAlongRows(load)) chooseTurns(runs);
+  }
+
+  // A block that can hold all of x takes several tiles, so that x is loaded and normalized once. A
+  // larger tile outweighs that work, and leaves no room for the next one's weights beside its sums.
+  void chooseTurns(int64_t runs) {
+    const int64_t held = shape_.tile.slots * runs * shape_.run * tokenBytes_ / 4;
+    if (shape_.steps == 1 && axes_.batch.empty() && shape_.tokenBlocks == 1 &&
+        std::max(held, weightRegisters(runs)) <= kHeldRegisters)
+      shape_.turns = ceilDiv(blocks(), int64_t{device_.multiprocessors} * shape_.minimumBlocks);
   }
 
   double cost() const {
@@ -288,7 +312,7 @@ class ProductPlanner {
       if ((value.axes & ofRows) != 0) {
         ofWeights += each * static_cast<double>(flat_.estimate(value.axes)) * tokenBlocks;
       } else {
-        ofTokens += each * static_cast<double>(blocks() * shape_.tile.tokens * k_);
+        ofTokens += each * static_cast<double>(blocks() / shape_.turns * shape_.tile.tokens * k_);
       }
     }
     return launchCost(device_) + std::max(bytes, arithmeticCost(ofWeights + ofTokens)) +

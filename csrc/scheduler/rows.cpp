@@ -240,6 +240,12 @@ class RowPlanner {
             {powerOfTwoAtMost(nested_), device_.blocksPerCluster, kPortableCluster});
       shape.threadsY = std::min(powerOfTwoAtLeast(ceilDiv(nested_, shape.cluster)),
                                 device_.threadsPerBlock / shape.threadsX);
+      // Of several smaller blocks on a multiprocessor, one loads while another reduces.
+      while (shape.threadsX * shape.threadsY > kWideThreads && shape.threadsY > 1 &&
+             2 * shape.cluster <= std::min<int64_t>(device_.blocksPerCluster, kPortableCluster)) {
+        shape.threadsY /= 2;
+        shape.cluster *= 2;
+      }
     }
     shape.unroll = std::min(wanted, ceilDiv(vectors_, shape.threadsX));
   }

@@ -16,8 +16,9 @@ constexpr int kMostRegroupings = 5;      // reshapes in a row, each of which can
 constexpr int kMostStatistics = 6;       // or in a chain of norms each would redo all before it
 constexpr int64_t kCheap = 6;            // instructions
 constexpr int64_t kFewCopies = 8;  // one thread makes them all, from a value that it computes once
-constexpr int64_t kLargeCat = int64_t{1} << 20;  // elements
-constexpr int64_t kLongPart = 256;               // elements in a row
+constexpr int64_t kLargeCat = int64_t{1} << 20;     // elements
+constexpr int64_t kLaunchBytes = int64_t{8} << 20;  // that take as long as a further kernel
+constexpr int64_t kLongPart = 256;                  // elements in a row
 
 // What it takes to compute one element of a tensor from materialization points and inputs.
 struct Formula {
@@ -25,6 +26,7 @@ struct Formula {
   int64_t instructions = 0;
   int regroupings = 0;
   bool followsReduction = false;
+  bool varies = false;  // if not, a thread computes it once for all its elements
   std::map<const Tensor*, int64_t> sources;  // each with its bytes
 };
 
@@ -263,21 +265,25 @@ class PointFinder {
     const OpKind kind = tensor.op.kind;
     if (kind == OpKind::Input) {
       materialization_.stored[tensor.number] = {tensor.layout};
+      formula.varies = product(tensor.shape()) != 1;
       formula.sources[&tensor] = bytes(tensor);
       return;
     }
     if (kind == OpKind::Write) return;  // it is a part of its scatter
     if (kind == OpKind::Scatter) {
       if (!isScatteredInto(tensor)) addScatter(tensor);
+      formula.varies = true;
       formula.sources[&tensor] = bytes(tensor);
       return;
     }
     formula.length = passesThrough(tensor) || !tensor.hasLoops() || kind == OpKind::Cast ? 0 : 1;
+    formula.varies = kind == OpKind::Iota || kind == OpKind::Cat || kind == OpKind::Pad;
     if (kind == OpKind::Math) formula.instructions = info(tensor.op.math).cost;
     for (const Tensor* operand : tensor.operands) {
       const Formula& part = formulas_[operand->number];
       formula.length += part.length;
-      formula.instructions += part.instructions;
+      formula.instructions += part.varies ? part.instructions : 0;
+      formula.varies |= part.varies;
       formula.regroupings = std::max(formula.regroupings, part.regroupings);
       formula.followsReduction |= part.followsReduction;
       for (const auto& [source, size] : part.sources) {
@@ -299,7 +305,9 @@ class PointFinder {
     }
     const bool small =
         isPlainReduction(tensor) || (formula.followsReduction && reuse != Reuse::Once);
-    formula = {.followsReduction = small, .sources = {{&tensor, bytes(tensor)}}};
+    formula = {.followsReduction = small,
+               .varies = product(tensor.shape()) != 1,
+               .sources = {{&tensor, bytes(tensor)}}};
   }
 
   bool isPoint(const Tensor& tensor, const Formula& formula, Reuse reuse) const {
@@ -331,7 +339,22 @@ class PointFinder {
     const auto slices = std::ranges::count(readers, OpKind::Slice,
                                            [](const Tensor* reader) { return reader->op.kind; });
     if (slices > 2 && formula.instructions > kCheap) return true;
+    if (isCheaperToGather(tensor, sourceBytes)) return true;
     return readers.size() > 1 && sourceBytes > 2 * bytes(tensor) + bytes(tensor) / 8;
+  }
+
+  // A gather would fetch each source of the formula, however often it takes the same element.
+  bool isCheaperToGather(const Tensor& tensor, int64_t sourceBytes) const {
+    if (!isFloating(tensor.dtype()) || bytes(tensor) == 0) return false;
+    double copies = 0;
+    for (const Tensor* reader : laterReaders(tensor)) {
+      if (reader->op.kind != OpKind::Gather) continue;
+      copies +=
+          static_cast<double>(bytes(*reader) / byteSize(reader->type) * byteSize(tensor.type)) /
+          static_cast<double>(bytes(tensor));
+    }
+    return copies * static_cast<double>(sourceBytes - bytes(tensor)) >
+           static_cast<double>(2 * (sourceBytes + bytes(tensor)) + kLaunchBytes);
   }
 
   const std::vector<Tensor*>& laterReaders(const Tensor& tensor) const {

@@ -47,6 +47,15 @@ def _nibbles(codes, scale, join):
     return (values - 8) * scale
 
 
+def _shifted(codes, bits):
+    shifts = torch.arange(0, 8 * codes.element_size(), bits, device=codes.device, dtype=codes.dtype)
+    return (codes[..., None] >> shifts & 2**bits - 1).flatten(1)
+
+
+def _stacked(*parts):
+    return torch.stack(parts, -1).flatten(1)
+
+
 WEIGHTS = {
     "plain": lambda w, scale: w,
     "scaled": lambda w, scale: w * scale,
@@ -55,17 +64,33 @@ WEIGHTS = {
     "float8": lambda w, scale: w.to(scale.dtype),
     "interleaved": lambda w, scale: _nibbles(w, scale, lambda pair: torch.stack(pair, -1)),
     "halves": lambda w, scale: _nibbles(w, scale, lambda pair: torch.cat(pair, -1)),
+    "uint8": lambda w, scale: (w.to(scale.dtype) - scale) * scale,
+    "centred": lambda w, scale: ((w.float() - 128) * scale).to(scale.dtype),
+    "signed": lambda w, scale: _stacked(w << 4 >> 4, w >> 4).to(scale.dtype) * scale + scale,
+    "less_8": lambda w, scale: (_stacked(w >> 4, w & 15).to(torch.int8) - 8) * scale,
+    "wrapped": lambda w, scale: ((w ^ 0x55) - (w >> 2) + 77).to(scale.dtype) * scale,
+    "two_bits": lambda w, scale: (_shifted(w, 2).to(scale.dtype) - 1.5) * scale,
+    "words": lambda w, scale: scale * (_shifted(w, 4).to(scale.dtype) - 8),
+}
+# The type in memory, and the weights in each element.
+CODES = {
+    **dict.fromkeys(("interleaved", "halves", "less_8"), (torch.uint8, 2)),
+    **dict.fromkeys(("uint8", "centred", "wrapped"), (torch.uint8, 1)),
+    "int8": (torch.int8, 1),
+    "signed": (torch.int8, 2),
+    "two_bits": (torch.uint8, 4),
+    "words": (torch.int32, 8),
 }
 
 
-def _weight(kind, rows, width, dtype, transposed):
-    shape = (rows, width // 2 if kind in ("interleaved", "halves") else width)
-    weight = (torch.randn(shape, device=DEVICE) * width**-0.5).to(dtype)
-    if kind == "float8":
-        weight = weight.to(torch.float8_e4m3fn)
-    elif kind in ("int8", "interleaved", "halves"):
-        weight = torch.randint(256, shape, device=DEVICE, dtype=torch.uint8)
-        weight = weight.view(torch.int8) if kind == "int8" else weight
+def draw_weight(kind, rows, width, dtype, transposed):
+    if kind in CODES:
+        stored, packed = CODES[kind]
+        shape = rows, width // packed * stored.itemsize
+        weight = torch.randint(256, shape, device=DEVICE, dtype=torch.uint8).view(stored)
+    else:
+        weight = (torch.randn(rows, width, device=DEVICE) * width**-0.5).to(dtype)
+        weight = weight.to(torch.float8_e4m3fn) if kind == "float8" else weight
     return weight.t().contiguous().t() if transposed else weight
 
 
@@ -79,6 +104,7 @@ def product_case(rng, dtype):
         rng.choice([18, 32, 38, 64, 96]),
         rng.choice([32, 50, 64, 136, 256, 768, 2100, 4608]),
     )
+    width -= width % CODES.get(names[1], (None, 1))[1]
 
     def function(x, gain, first, second, scale, bias):
         h = before(x, gain)
@@ -88,7 +114,7 @@ def product_case(rng, dtype):
         torch.randn(shape, device=DEVICE, dtype=dtype)
         for shape in ((tokens, width), width, (rows, 1), rows)
     )
-    weights = [_weight(names[1], rows, width, dtype, transposed) for _ in range(2)]
+    weights = [draw_weight(names[1], rows, width, dtype, transposed) for _ in range(2)]
     return (
         function,
         [x, gain, *weights, scale / 64, bias],
@@ -97,22 +123,26 @@ def product_case(rng, dtype):
 
 
 def attention_case(rng, dtype):
-    kind = rng.choice(["none", "causal", "bool", "bias", "by_hand", "soft_cap", "int8"])
-    batch, shared, group = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 4, 6])
+    kind = rng.choice(["none", "causal", "bool", "bias", "by_hand", "soft_cap", "int8", "norms"])
+    batch, shared, group = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 4, 6, 8])
     queries, width = rng.choice([1, 1, 2, 3]), rng.choice([16, 24, 64, 80, 128, 256])
     positions = rng.choice(
-        [2, 7, 33, 100, 256, 700] if kind in ("none", "causal", "bool", "bias") else [33, 100, 700]
+        [2, 7, 33, 100, 256, 700, 1500]
+        if kind in ("none", "causal", "bool", "bias")
+        else [33, 100, 700]
     )
 
     def function(q, k, v, visible, bias):
         if kind == "int8":
             k, v = (x.to(q.dtype) / 64 for x in (k, v))
+        if kind == "norms":
+            q, k = rms_norm(q, 2), F.normalize(k, dim=-1)
         if kind in ("by_hand", "soft_cap"):
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
             logits = q @ k.mT * width**-0.5
             logits = (logits / 3).tanh() * 3 if kind == "soft_cap" else logits
             return logits.masked_fill(~visible, -math.inf).softmax(-1) @ v
-        mask = {"bool": visible, "int8": visible, "bias": bias}.get(kind)
+        mask = {"bool": visible, "int8": visible, "norms": visible, "bias": bias}.get(kind)
         result = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=kind == "causal", enable_gqa=True
         )

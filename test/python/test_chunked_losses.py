@@ -38,6 +38,7 @@ def graphs(monkeypatch):
     sizes = {"LEAST_COLUMNS": 100, "CHUNK_ROWS": 50, "CHUNK_BYTES": 0, "_LEAST_GAIN": 0.1}
     for name, size in (sizes | {"LEAST_BYTES": 30000, "LEAST_BYTES_TO_RECOMPUTE": 0}).items():
         monkeypatch.setattr(losses, name, size)
+    monkeypatch.setattr(library_ops, "_MOST_WIDE_ELEMENTS", 0)
     found, compile_graph = Graphs(), Recipe.of_graph
 
     def record(graph, *rest):

@@ -22,18 +22,69 @@ def attend(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
-@pytest.mark.parametrize(("positions", "launches"), [(40, 1), (600, 2)])
-def test_masked_positions_are_not_read(positions, launches, device):
-    q, (k, v) = values(2, 4, 1, 64, device=device), values(2, 2, 2, positions, 64, device=device)
+torch.library.define("decoding::attend", "(Tensor q, Tensor k, Tensor v, Tensor mask) -> Tensor")
+
+
+@torch.library.impl("decoding::attend", "CompositeImplicitAutograd")
+def _attend_as_for_cudnn(q, k, v, mask):
+    """What PyTorch makes of the call on Hopper."""
+    hidden = torch.scalar_tensor(-65504.0, dtype=q.dtype, device=q.device)
+    bias = torch.where(mask, 0.0, hidden).expand(len(q), 1, 1, -1)
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, bias, False)[0]
+
+
+def attend_as_for_cudnn(*inputs):
+    return torch.ops.decoding.attend(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "positions", "launches"),
+    [
+        (attend, BF16, 40, 1),
+        (attend, BF16, 600, 1),
+        (attend, torch.float32, 600, 2),
+        (attend_as_for_cudnn, BF16, 40, 1),
+    ],
+)
+def test_masked_positions_are_not_read(function, dtype, positions, launches, device):
+    q = values(2, 4, 1, 64, device=device, dtype=dtype)
+    k, v = values(2, 2, 2, positions, 64, device=device, dtype=dtype)
     visible = (torch.arange(positions, device=device) < 23)[None]
     expected = attend(q, k, v, visible), attend(q.double(), k.double(), v.double(), visible)
     k[:, :, 23:], v[:, :, 23:] = torch.nan, torch.nan
     with assert_fused(launches=launches):
-        assert_accurate(compiled(attend)(q, k, v, visible), *expected)
-    source = torch_fuser.explain(attend, q, k, v, visible, gpu="sm_90").kernels[0].source
-    assert (
-        len(re.findall(r"if \(.*\) \{\s*loadVector<8>", source)) == 2
-    )  # of the keys and the values
+        assert_accurate(compiled(function)(q, k, v, visible), *expected)
+    source = torch_fuser.explain(function, q, k, v, visible, gpu="sm_90").kernels[0].source
+    guarded = re.findall(r"if \(.*g\d+ >= 1.*\) \{\s*loadVector", source)
+    assert len(guarded) == 2  # the keys and the values
+
+
+@pytest.mark.parametrize(
+    ("batch", "positions", "shape", "kernels"),
+    [(1, 1024, "4, 8", 1), (16, 1024, "8, 2", 1), (128, 1024, "2, 1", 1), (1, 65536, "8, 1", 2)],
+)
+def test_warps_then_a_cluster_then_chunks_share_a_cache(batch, positions, shape, kernels):
+    q, k = values(batch, 32, 1, 64, device="meta"), values(batch, 8, positions, 64, device="meta")
+    mask = torch.ones(1, positions, dtype=torch.bool, device="meta")
+    found = torch_fuser.explain(attend, q, k, k.clone(), mask, gpu="sm_90").kernels
+    assert f"MmaSoftmax<BFloat16, {shape}," in found[0].source
+    assert len(found) == kernels and not any(kernel.spill_bytes for kernel in found)
+
+
+def test_chunks_of_a_long_cache_are_combined(device):
+    q, (k, v) = values(1, 3, 1, 32, device=device), values(2, 1, 1, 20000, 32, device=device)
+    inputs = [q, k, v, torch.arange(20000, device=device)[None] < 700]
+    with assert_fused(launches=2):
+        assert_like_eager(attend, inputs)
+
+
+def test_a_float32_result_is_not_computed_from_rounded_weights(device):
+    def wide(q, k, v):
+        q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    q, (k, v) = values(1, 2, 1, 64, device=device), values(2, 1, 2, 90, 64, device=device)
+    assert_like_eager(wide, [q, k, v])
 
 
 @pytest.mark.parametrize("positions", [40, 600])
@@ -86,6 +137,20 @@ torch_fuser.explain(twice, *inputs, gpu="sm_90")
     loads = [tuple(part.count(" LDG") for part in sass.split("ACQBULK")) for sass in listings]
     # 16 vectors of weights. The norm's weight is early too, and so is the first block's x.
     assert sorted(loads) == [(16, 5), (17, 1), (17, 4), (18, 0)]
+
+
+@pytest.mark.parametrize("name", ["int8_weights", "int4_weights"])
+def test_a_quantized_weight_takes_few_instructions(name, tmp_path):
+    script = f"""
+import torch_fuser
+from benchmarks.wider_workloads import WIDER_WORKLOADS
+workload = next(each for each in WIDER_WORKLOADS if each.name == {name!r})
+torch_fuser.explain(workload.fn, *workload.build("meta", False), gpu="sm_90")
+"""
+    run_python("-c", script, TORCH_FUSER_CACHE_DIR=str(tmp_path / "cache"))
+    (sass,) = disassemble(tmp_path / "cache")
+    weights = 8 * sass.count(" HMMA")
+    assert len(re.findall(r"/\*[0-9a-f]{4}\*/", sass)) < 3.5 * weights
 
 
 def test_an_input_that_the_program_writes_is_loaded_after_the_wait(device):
@@ -143,7 +208,7 @@ def test_a_model_decodes_without_pytorchs_kernels(kind, settings, weights, batch
 
 
 @torch.no_grad()
-def test_a_layer_of_llama_is_six_kernels_that_read_its_weights_once():
+def test_a_layer_of_llama_is_five_kernels_that_read_its_weights_once():
     from transformers import StaticCache
 
     kind, settings = MODELS["llama_1b"]
@@ -157,7 +222,7 @@ def test_a_layer_of_llama_is_six_kernels_that_read_its_weights_once():
     report = torch_fuser.explain(
         lambda t: model(t, past_key_values=cache).logits, token, gpu="sm_90"
     )
-    layer = ["product", "attention", "outer normalization", "product", "product", "product"]
+    layer = ["product", "attention", "product", "product", "product"]
     assert [kernel.scheduler for kernel in report.kernels] == [
         "pointwise",
         *layer * 2,
@@ -167,6 +232,9 @@ def test_a_layer_of_llama_is_six_kernels_that_read_its_weights_once():
     moved = sum(kernel.bytes_moved for kernel in report.kernels if kernel.scheduler == "product")
     assert moved < 1.005 * sum(weight.nbytes for weight in model.parameters())
     assert not report.unfused and not any(kernel.spill_bytes for kernel in report.kernels)
+    # The cache is being written, and the position is not.
+    early, _ = report.kernels[2].source.split("waitForPreviousKernel")
+    assert early.count("prefetch(") == 2 and "loadVector" not in early
 
 
 @pytest.mark.slow

@@ -79,6 +79,9 @@ def test_a_cast_rounds_though_nothing_stores_it(dtype, device):
 @each_float8
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_movement_keeps_every_code(dtype, dynamic, device):
+    if device == "cuda" and dtype == torch.float8_e8m0fnu:
+        pytest.skip("eager has no cat of this dtype on a GPU")
+
     def function(x, rows, mask):
         return (
             x.t().contiguous(),
@@ -172,7 +175,9 @@ def test_what_eager_refuses_is_refused(statement, device):
     wide = torch.ones(4, device=device)
     inputs = {"x": wide.to(E4M3), "wide": wide, "mask": wide > 0}
     try:
-        expected = eval(statement.replace("%", ""), vars(torch) | {"aten": torch.ops.aten} | inputs)
+        with torch.device(device):
+            names = vars(torch) | {"aten": torch.ops.aten} | inputs
+            expected = eval(statement.replace("%", ""), names)
     except RuntimeError as error:
         with pytest.raises(RuntimeError, match=re.escape(str(error)[:20])), allow_declined():
             torch.ops.fuser.run(program, [*inputs.values()], [])

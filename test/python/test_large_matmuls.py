@@ -7,6 +7,7 @@ from compiling import assert_like_eager, compiled
 from disassembly import disassemble
 from epilogue_fuzzing import OPTIONS, at_test_sizes, check_seed, matrix
 from helpers import assert_fused
+from peak_memory import explain_with_peak
 
 import torch_fuser
 from benchmarks.wider_workloads import WIDER_WORKLOADS
@@ -146,6 +147,25 @@ def test_random_epilogues(seed):
 def test_the_traffic_of_an_mlp_at_full_size(name, megabytes):
     kernels = matmul_kernels(explain(BLOCKS[name].fn, *BLOCKS[name].build("meta")))
     assert [kernel.bytes_moved // 10**6 for kernel in kernels] == megabytes
+
+
+def test_an_epilogue_prefetches_its_inputs():
+    def gated(x, weight, gate):
+        return F.linear(x, weight) * gate
+
+    report = explain(gated, meta(16384, 768), meta(3072, 768), meta(16384, 3072))
+    (kernel,) = matmul_kernels(report)
+    assert kernel.source.count("prefetch(") == 1
+
+
+def test_what_an_operand_is_made_from_is_freed_before_the_matmul():
+    def block(x, first, second):
+        return activation(F.layer_norm(x @ first, (768,)), second)
+
+    inputs = meta(16384, 768), meta(768, 768), meta(3072, 768)
+    report, peak = explain_with_peak(block, *inputs, gpu="sm_90")
+    assert len(matmul_kernels(report)) == 1
+    assert peak == 2 * 16384 * (768 + 3072)
 
 
 def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):

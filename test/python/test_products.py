@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiling import assert_like_eager, compiled, unfused_ops
 from helpers import assert_accurate, assert_fused, to_float64
-from product_fuzzing import check_seed
+from product_fuzzing import CODES, WEIGHTS, check_seed, draw_weight, emulating
 from workloads import rms_norm, rotate_half
 
 import torch_fuser
@@ -42,6 +42,37 @@ def test_a_linear_layer_and_its_neighbours_are_one_kernel(tokens, dtype, transpo
         lambda x, w, b: F.linear(x * 2, w, b).tanh(), [x, weight / 16, bias], ["product"]
     )
     assert kind in source
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("kind", [*CODES])
+def test_codes_are_dequantized_two_at_a_time_with_eagers_bits(kind, dtype, device):
+    def select(x, weight, scale):
+        return F.linear(x, WEIGHTS[kind](weight, scale))
+
+    # Each token picks one weight of each row.
+    x = torch.eye(256, device=device, dtype=dtype)[[0, 1, 2, 3, 5, 100, 130, 255]]
+    scale = torch.tensor([[1 / 4], [1 / 16], [1 / 64]] * 8).to(x)
+    inputs = [x, draw_weight(kind, 24, 256, dtype, False), scale]
+    with assert_fused(launches=1):
+        assert torch.equal(compiled(select)(*inputs), select(*inputs))
+    (kernel,) = torch_fuser.explain(select, *inputs, gpu="sm_90").kernels
+    assert "pairsOf" in kernel.source
+
+
+def test_a_block_takes_several_small_tiles_and_normalizes_once(device):
+    def project(x, gain, weight):
+        return F.linear(rms_norm(x, gain), weight.to(x.dtype))
+
+    weight = torch.randint(-128, 128, (1001, 256), device=device, dtype=torch.int8)
+    inputs = [values(1, 256, device=device), values(256, device=device), weight]
+    with emulating("tiny"):
+        assert_like_eager(project, inputs)
+    inputs = [values(1, 2048, device="meta"), values(2048, device="meta")]
+    weight = torch.empty(100_000, 2048, device="meta", dtype=torch.int8)
+    (kernel,) = torch_fuser.explain(project, *inputs, weight, gpu="sm_90").kernels
+    before, loop = kernel.source.split("FUSER_NO_UNROLL")
+    assert "reduceAlongK" in before and "::finish" in loop
 
 
 def test_siblings_share_a_launch_and_each_redoes_the_norm(device):

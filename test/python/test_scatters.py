@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, compiled, random, results_and_gradients
+from compiling import assert_like_eager, compiled, random, results_and_gradients, saved_tensors
 from declining import allow_declined
 from helpers import assert_fused
 
@@ -227,3 +227,24 @@ def test_an_unchecked_index_is_not_followed_into_a_margin(device):
         return F.pad(rows, (0, 0, 30, 30), value=1), F.pad(rows.cumsum(0), (0, 0, 9, 9))
 
     assert_like_eager(function, [random(10, 8, device=device, grad=False)])
+
+
+def test_a_formula_of_two_tensors_is_stored_before_its_rows_are_gathered_many_times():
+    def gathered_buffers(edges):
+        x = torch.empty(100_000, 128, device="meta")
+        rows = torch.empty(edges, dtype=torch.long, device="meta")
+        report = torch_fuser.explain(lambda x, y, rows: (x * y)[rows], x, x.clone(), rows)
+        return report.kernels[-1].source.count("const float*")
+
+    assert (gathered_buffers(100_000), gathered_buffers(1_000_000)) == (2, 1)
+
+
+def test_rows_of_a_small_table_are_looked_up_again_rather_than_saved(device):
+    def messages(table, x, weight, rows):
+        return (table[rows] * (x @ weight)).sum(1)
+
+    inputs = [random(*shape, device=device) for shape in ((4, 32), (300, 8), (8, 32))]
+    inputs.append(torch.randint(4, (300,), device=device))
+    saved = saved_tensors(compiled(messages), *inputs)
+    assert [tensor.shape for tensor in saved].count((300, 32)) == 1  # the product
+    assert_like_eager(messages, inputs, unfused=["matmul"])

@@ -207,6 +207,18 @@ inline uint32_t packBFloat16s(float low, float high) {
   return bfloat16Bits(low) | bfloat16Bits(high) << 16;
 }
 
+// Exact for a product or a sum alone: a float has over twice their digits.
+template <bool IsHalf>
+inline uint32_t fmaOfPairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto of = [&](int shift) {
+    const auto unpack = [&](uint32_t word) {
+      return IsHalf ? unpackHalf(word >> shift & 0xffff) : bitCast<float>(word >> shift << 16);
+    };
+    return unpack(a) * unpack(b) + unpack(c);
+  };
+  return IsHalf ? packHalves(of(0), of(16)) : packBFloat16s(of(0), of(16));
+}
+
 // The emulator converts float8 as sm_80 does, and never calls these.
 constexpr bool kConvertsFloat8 = false;
 template <int FractionBits>
@@ -229,6 +241,8 @@ inline T readMemory(const T* address) {
   emulator->read(&value, address, sizeof(T), alignof(T));
   return value;
 }
+
+inline Access<16> readOnce(const Access<16>* global) { return readMemory(global); }
 
 template <class T>
 inline void writeMemory(T* address, const T& value) {
@@ -299,6 +313,13 @@ inline uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
 
 inline uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int width) {
   return emulator->shuffle(lanes, word, ~(width - 1), source);
+}
+
+inline bool anyInWarp(bool value) {
+  const uint32_t own = value;
+  const uint32_t* words = emulator->shareInWarp(&own, 1);
+  for (int lane = 0; lane < 32; ++lane) value |= words[lane * 8] != 0;
+  return value;
 }
 
 template <bool IsHalf>

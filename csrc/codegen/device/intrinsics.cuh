@@ -66,6 +66,18 @@ FUSER_DEVICE uint32_t packBFloat16s(float low, float high) {
   return word;
 }
 
+// a * b + c, of the two 16-bit floats in each word, with one rounding.
+template <bool IsHalf>
+FUSER_DEVICE uint32_t fmaOfPairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t word;
+  if constexpr (IsHalf) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  }
+  return word;
+}
+
 // Whether the next two exist. They are templates, so that only a kernel that calls them needs that.
 constexpr bool kConvertsFloat8 = __CUDA_ARCH__ >= 890;
 
@@ -111,6 +123,16 @@ FUSER_DEVICE T opaque(T x) {
 template <class T>
 FUSER_DEVICE T readMemory(const T* address) {
   return *address;
+}
+
+// From global memory, past the L1 cache. The compiler also leaves such loads where they stand.
+FUSER_DEVICE Access<16> readOnce(const Access<16>* global) {
+  Access<16> to;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.words[0]), "=r"(to.words[1]), "=r"(to.words[2]), "=r"(to.words[3])
+               : "l"(__cvta_generic_to_global(global))
+               : "memory");
+  return to;
 }
 
 template <class T>
@@ -237,6 +259,8 @@ FUSER_DEVICE uint32_t shuffleXor(uint32_t lanes, uint32_t word, int distance) {
 FUSER_DEVICE uint32_t shuffleFrom(uint32_t lanes, uint32_t word, int source, int width) {
   return __shfl_sync(lanes, word, source, width);
 }
+
+FUSER_DEVICE bool anyInWarp(bool value) { return __any_sync(~0u, value); }
 
 // sums += a[16, 16] times b[16, 8], in float16 or bfloat16. With g = lane / 4 and t = lane % 4, a
 // lane has two elements along K in each word: a[0] of row g and a[1] of row g + 8 from 2t on, a[2]

@@ -101,7 +101,7 @@ struct Vector {
 };
 
 // `position` is a multiple of Width.
-template <int Width, class S, int N>
+template <int Width, bool IsReadOnce = false, class S, int N>
 FUSER_DEVICE void loadVector(Packed<S, N>& to, int position, const S* address) {
   using V = Vector<S, Width>;
   const int offset = position * static_cast<int>(sizeof(S));
@@ -110,7 +110,13 @@ FUSER_DEVICE void loadVector(Packed<S, N>& to, int position, const S* address) {
         offset, readMemory(reinterpret_cast<const typename V::Narrow*>(address)));
   } else {
     FUSER_UNROLL for (int a = 0; a < V::kCount; ++a) {
-      const auto access = readMemory(reinterpret_cast<const Access<V::kAccessBytes>*>(address) + a);
+      const auto* from = reinterpret_cast<const Access<V::kAccessBytes>*>(address) + a;
+      Access<V::kAccessBytes> access;
+      if constexpr (IsReadOnce && V::kAccessBytes == 16 && V::kCount == 1) {
+        access = readOnce(from);
+      } else {
+        access = readMemory(from);
+      }
       FUSER_UNROLL for (int w = 0; w < V::kAccessWords; ++w) {
         to.words[(offset >> 2) + a * V::kAccessWords + w] = access.words[w];
       }

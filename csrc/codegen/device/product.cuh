@@ -10,15 +10,74 @@ struct FragmentOf {
   T sums[4];
 };
 
+// Two floats as an operand of an mma. For a bfloat16 that was loaded, which is exact, the compiler
+// finds that this is the word that it came from.
+template <class S, bool IsExact>
+FUSER_DEVICE uint32_t pairOf(float low, float high) {
+  if constexpr (IsExact && !kIsHalf<S>) {
+    return bitCast<uint32_t>(low) >> 16 | (bitCast<uint32_t>(high) & 0xffff0000u);
+  } else {
+    return packPair<S>(low, high);
+  }
+}
+
+// Eight 16-bit floats. One instruction computes two of them, which is how weights are dequantized.
+template <class S>
+struct Pairs {
+  static constexpr uint32_t kOnes = kIsHalf<S> ? 0x3c003c00 : 0x3f803f80, kSigns = 0x80008000;
+  uint32_t words[4];
+
+  FUSER_DEVICE Pairs add(Pairs other) const { return fma(*this, all(kOnes), other); }
+  FUSER_DEVICE Pairs sub(Pairs other) const { return fma(other, all(kOnes | kSigns), *this); }
+  FUSER_DEVICE Pairs mul(Pairs other) const { return fma(*this, other, all(kSigns)); }
+
+ private:
+  static FUSER_DEVICE Pairs all(uint32_t word) { return {{word, word, word, word}}; }
+  static FUSER_DEVICE Pairs fma(Pairs a, Pairs b, Pairs c) {
+    FUSER_UNROLL for (int i = 0; i < 4; ++i) a.words[i] =
+        fmaOfPairs<kIsHalf<S>>(a.words[i], b.words[i], c.words[i]);
+    return a;
+  }
+};
+
+template <class S, bool IsExact = false>
+FUSER_DEVICE Pairs<S> pairsOf(const float (&values)[8]) {
+  Pairs<S> pairs;
+  FUSER_UNROLL for (int i = 0; i < 4; ++i) pairs.words[i] =
+      pairOf<S, IsExact>(values[2 * i], values[2 * i + 1]);
+  return pairs;
+}
+
+// Each code plus 128 in bfloat16, or plus 1,024 in float16: from there on the bits count in ones.
+// A code is at most 128.
+template <class S, bool ArePairs = false>
+FUSER_DEVICE Pairs<S> pairsOf(const int32_t (&codes)[8]) {
+  // With the bases in a register, one instruction masks a code and inserts it.
+  const uint32_t bases = opaque(kIsHalf<S> ? 0x64006400u : 0x43004300u);
+  Pairs<S> pairs;
+  FUSER_UNROLL for (int i = 0; i < 4; ++i) pairs.words[i] =
+      codes[2 * i] | (ArePairs ? 0 : codes[2 * i + 1] << 16) | bases;
+  return pairs;
+}
+
+// See OpKind::PairBytes. The compiler does not find this by itself.
+template <class S, int N>
+FUSER_DEVICE int32_t pairBytes(const Packed<S, N>& bytes, int i) {
+  return bytes.words[i >> 2] >> (i & 3) * 8;
+}
+
+template <class S, int N>
+FUSER_DEVICE int32_t pairBytes(const S (&bytes)[N], int i) {
+  return static_cast<uint8_t>(bytes[i]) | static_cast<uint8_t>(bytes[i | 2]) << 16;
+}
+
 // Each warp's sums meet in shared memory, at the byte `Offset`, and are added in a fixed order.
 template <int Lanes, int Warps, int Rows, int Tokens, int Offset>
 struct ProductTile {
   static constexpr int kTileRows = 32 / Lanes * Rows;
 
-  template <class State>
-  static FUSER_DEVICE State identity() {
-    return {};
-  }
+  using State = FragmentOf<float>;
+  static FUSER_DEVICE State identity() { return {}; }
 
   // Of the element token * kTileRows + row.
   static FUSER_DEVICE float collect(int element) {
@@ -93,10 +152,13 @@ template <int Lanes, int Warps, int Rows, int Tokens, int Offset, class S, bool 
 struct MmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
   static FUSER_DEVICE void add(FragmentOf<float>& state, const float (&weights)[8],
                                const float (&x)[8]) {
-    const uint32_t a[] = {pair<WeightsAreExact>(weights), pair<WeightsAreExact>(weights + 4),
-                          pair<WeightsAreExact>(weights + 2), pair<WeightsAreExact>(weights + 6)};
-    const uint32_t b[] = {pair<TokensAreExact>(x), pair<TokensAreExact>(x + 2)};
-    mma<kIsHalf<S>>(state.sums, a, b);
+    add(state, pairsOf<S, WeightsAreExact>(weights), x);
+  }
+
+  static FUSER_DEVICE void add(FragmentOf<float>& state, const Pairs<S>& weights,
+                               const float (&x)[8]) {
+    const uint32_t a[] = {weights.words[0], weights.words[2], weights.words[1], weights.words[3]};
+    mma<kIsHalf<S>>(state.sums, a, pairsOf<S, TokensAreExact>(x).words);
   }
 
   // The fragments are [Rows / 2][slots].
@@ -120,17 +182,6 @@ struct MmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
       }
     }
     syncThreads();
-  }
-
- private:
-  // For a bfloat16 that was loaded, the compiler finds that this is the word that it came from.
-  template <bool IsExact>
-  static FUSER_DEVICE uint32_t pair(const float* values) {
-    if constexpr (IsExact && !kIsHalf<S>) {
-      return bitCast<uint32_t>(values[0]) >> 16 | (bitCast<uint32_t>(values[1]) & 0xffff0000u);
-    } else {
-      return packPair<S>(values[0], values[1]);
-    }
   }
 };
 

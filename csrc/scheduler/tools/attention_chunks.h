@@ -1,20 +1,12 @@
-// From the shape of attention's chunks to its kernels.
+// Attention by FMA. A block takes a chunk of the positions into its registers, with lanes along the
+// width, and all the queries that share those keys and values.
 #pragma once
 
-#include <vector>
-
-#include "scheduler/scheduler.h"
+#include "scheduler/tools/attention_rewriter.h"
 
 namespace fuser {
 
-struct AttentionShape {
-  int mean = 0;  // the value
-  std::vector<int> batch;
-  std::vector<int> queries;  // that the logits have and the values lack
-  std::vector<int> positions;
-  std::vector<int> keyWidth;  // that the reductions before the softmax run along
-  std::vector<int> valueWidth;
-
+struct AttentionChunks {
   int64_t vector = 1;
   int64_t lanes = 1;
   int64_t keyVectors = 1;  // in each thread, for one position
@@ -25,7 +17,7 @@ struct AttentionShape {
   int minimumBlocks = 0;
 };
 
-ScheduledKernels scheduleAttention(const FlatFusion& flat, const AttentionShape& shape,
-                                   const Device& device);
+ScheduledKernels scheduleAttention(const FlatFusion& flat, const AttentionAxes& axes,
+                                   const AttentionChunks& shape, const Device& device);
 
 }  // namespace fuser

@@ -23,6 +23,15 @@ void AxisLoops::keepAt(const Tensor& tensor, int depth) {
   if (depth < count(order_)) builder.keepOutside(tensor, loops_, {order_[depth].id});
 }
 
+void AxisLoops::takeAtOnce(Tensor& product, int depth) {
+  Reference loops(product);
+  std::vector<Reference::Axis> order;
+  for (Id* id : product.loop | std::views::take(depth)) order.push_back({id, id->parallel});
+  order.push_back(
+      {loops.merge(Domain(product.loop.begin() + depth, product.loop.end())), Parallel::Vectorize});
+  loops.order(order);
+}
+
 void AxisLoops::moveTogether(const Access& access, int depth) {
   Tensor& tensor = *builder.tensorOf(access);
   keepAt(tensor, depth);

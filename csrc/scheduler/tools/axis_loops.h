@@ -26,6 +26,8 @@ class AxisLoops {
   // The access shares only the first `depth` loops with others. Its own follow memory, in vectors.
   void moveTogether(const Access& access, int depth);
   void keepAt(const Tensor& tensor, int depth);
+  // One call of a device function takes the product's loops from that depth on.
+  static void takeAtOnce(Tensor& product, int depth);
 
  private:
   const FlatFusion& flat_;

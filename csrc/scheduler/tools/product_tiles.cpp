@@ -5,6 +5,7 @@
 
 #include "flat/reindex.h"
 #include "scheduler/tools/axis_loops.h"
+#include "scheduler/tools/quantized_weights.h"
 
 namespace fuser {
 namespace {
@@ -23,14 +24,15 @@ class TileRewriter {
         tile_(std::make_shared<ProductTile>(shape.tile)),
         flat_{old.source} {
     const ProductTile& tile = shape.tile;
-    const Expr tiles = ceilDiv(old.volume(setOf(axes.rows)), tile.tileRows());
+    const Expr tiles = ceilDiv(old.volume(setOf(axes.rows)), tile.tileRows() * shape.turns);
     block_ = addAxis(flat_, "block", old.volume(setOf(axes.batch)) * tiles * shape.tokenBlocks);
     thread_ = addAxis(flat_, "thread", tile.threads());
+    turn_ = addAxis(flat_, "turn", shape.turns);
     const int64_t elements = int64_t{tile.tokens} * tile.tileRows();
     round_ = addAxis(flat_, "round", ceilDiv(elements, int64_t{tile.threads()}));
     step_ = addAxis(flat_, "step", shape.steps);
     unrolled_ = addAxis(flat_, "unrolled", shape.unroll);
-    run_ = addRun(flat_, "run", old, axes.k, shape.run, kFragmentRun);
+    addRunAlongK(axes.k);
     rows_ = addRun(flat_, "row", old, axes.rows, tile.rows, kFragmentRows);
     slot_ = addAxis(flat_, "slot", tile.slots);
 
@@ -38,7 +40,7 @@ class TileRewriter {
     const Expr warpRun = (step_ * shape.unroll + unrolled_) * tile.warps + thread_ / kWarpSize;
     const Expr k = (warpRun * tile.lanes + thread_ % tile.lanes) * shape.run + run_.index;
     const Expr firstToken = block_ % shape.tokenBlocks * tile.tokens;
-    const Expr firstRow = block_ / shape.tokenBlocks % tiles * tile.tileRows();
+    const Expr firstRow = (turn_ * tiles + block_ / shape.tokenBlocks % tiles) * tile.tileRows();
     for (Reindexer* side : {&weights_, &tokens_, &epilogue_})
       side->place(axes.batch, block_ / shape.tokenBlocks / tiles);
     for (Reindexer* side : {&weights_, &tokens_}) {
@@ -64,7 +66,8 @@ class TileRewriter {
     AxisLoops loops(flat_, "product");
     loops.add(block_, Parallel::BlockX);
     loops.add(thread_, Parallel::ThreadX);
-    const int inThread = loops.depth();
+    loops.add(turn_);
+    const int inTurn = loops.depth();
     loops.add(step_);
     const int inStep = loops.depth();
     loops.add(unrolled_);
@@ -83,16 +86,19 @@ class TileRewriter {
     const AxisSet ofRows = setOf(rows_.digits());
     for (const Access& access : accessesOf(flat_)) {
       if (access.isStore()) continue;
-      const bool isEarly = (access.axes & ofRows) != 0 || (access.axes & alongK()) == 0;
+      const bool isWeight = (access.axes & ofRows) != 0;
+      const bool isEarly = isWeight || (access.axes & alongK()) == 0;
       const bool steps = (access.axes & flat_.axesOf(step_)) != 0;
-      loops.moveTogether(access, !isEarly ? inRun : steps ? inStep : inThread);
-      if (!isEarly) loops.builder.tensorOf(access)->staysPacked = true;
+      loops.moveTogether(access, !isEarly ? inRun : steps ? inStep : inTurn);
+      Tensor& load = *loops.builder.tensorOf(access);
+      load.staysPacked = !isEarly;
+      load.isReadOnce = isWeight;
     }
     for (int i = 0; i < count(flat_.values); ++i) {
       if (!flat_.values[i].op.tile) continue;
       Tensor& tensor = *loops.builder.value(i);
-      loops.keepAt(tensor, inThread);
-      if (tensor.contracts()) takeFragments(tensor, inFragment);
+      loops.keepAt(tensor, inTurn);
+      if (tensor.contracts()) AxisLoops::takeAtOnce(tensor, inFragment);
     }
     ScheduledKernel kernel = loops.builder.finish(shape_.minimumBlocks);
     kernel.bearableSpill = kBearableSpill;
@@ -102,13 +108,18 @@ class TileRewriter {
  private:
   AxisSet alongK() const { return flat_.axesOf(step_ + unrolled_ + run_.index); }
 
-  static void takeFragments(Tensor& product, int depth) {
-    Reference loops(product);
-    std::vector<Reference::Axis> order;
-    for (int i = 0; i < depth; ++i) order.push_back({product.loop[i], product.loop[i]->parallel});
-    order.push_back({loops.merge(Domain(product.loop.begin() + depth, product.loop.end())),
-                     Parallel::Vectorize});
-    loops.order(order);
+  // A fragment's elements come in pairs, which one mask cuts from a word if they lie 16 bits apart.
+  void addRunAlongK(const std::vector<int>& k) {
+    const int64_t apart = shape_.pairDistance;
+    if (apart == 1) {
+      run_ = addRun(flat_, "run", old_, k, shape_.run, kFragmentRun);
+      return;
+    }
+    run_ = addRun(flat_, "run", old_, k, shape_.run, 2, {apart, 2 * apart});
+    const auto digit = std::ranges::find(run_.high, apart,
+                                         [&](int axis) { return flat_.stride(run_.index, axis); });
+    run_.low.push_back(*digit);
+    run_.high.erase(digit);
   }
 
   std::optional<int> beforeProduct(Reindexer& side, int index) {
@@ -120,49 +131,17 @@ class TileRewriter {
       value.reduced = alongK();
       return side.add(std::move(value));
     }
-    // A 16-bit float holds every value of one byte, so there is nothing to round.
-    if (old.op.kind != OpKind::Cast || computeType(old.type.dtype) != DType::Float ||
-        isFloat8(old.type.dtype))
-      return std::nullopt;
-    int source = old.operands[0];
-    while (old_.values[source].op.kind == OpKind::Cast && old_.values[source].type == DType::Float)
-      source = old_.values[source].operands[0];
-    const DType from = old_.values[source].type.dtype;
-    if (from == DType::Float8E4M3 || from == DType::Float8E5M2) return side.value(source);
-    if (from != DType::Int8 && from != DType::UInt8) return std::nullopt;
-    const int byte = widened(side, source);
-    builder_.statement = old.statement;
-    return toFloat(byte, from == DType::Int8 ? Math::Add : Math::Or);
+    return Dequantizer(old_, flat_, builder_, side).cast(index);
   }
 
-  // The byte as an int32. A nibble is cut from it at that width too, which takes fewer
-  // instructions.
-  int widened(Reindexer& side, int index) {
-    const FlatValue& old = old_.values[index];
-    const bool isMath = old.op.kind == OpKind::Math;
-    if (isMath && old.op.math == Math::Where) {
-      return builder_.math(Math::Where,
-                           {side.value(old.operands[0]), widened(side, old.operands[1]),
-                            widened(side, old.operands[2])},
-                           DType::Int32);
-    }
-    if (isMath && (old.op.math == Math::And || old.op.math == Math::ShiftRight))
-      return builder_.math(old.op.math,
-                           {widened(side, old.operands[0]), widened(side, old.operands[1])},
-                           DType::Int32);
-    return builder_.add(
-        {.op = {.kind = OpKind::Cast}, .type = DType::Int32, .operands = {side.value(index)}});
-  }
-
-  // The instruction that converts a byte runs too seldom for a product. The low bits of 1.5 * 2^23
-  // count in ones.
-  int toFloat(int word, Math insert) {
-    constexpr float kBase = 0x1.8p23F;
-    const int base = builder_.constant(int64_t{std::bit_cast<int32_t>(kBase)}, DType::Int32);
-    const int sum = builder_.add({.op = {.kind = OpKind::BitCast, .source = DType::Int32},
-                                  .type = DType::Float,
-                                  .operands = {builder_.math(insert, {word, base}, DType::Int32)}});
-    return builder_.math(Math::Sub, {sum, builder_.constant(double{kBase}, DType::Float)},
+  // Past the end of K.
+  int zeroed(int value) {
+    const Op& op = flat_.values[value].op;
+    const bool isMasked = op.kind == OpKind::Read && both(op.condition, withinK_) == op.condition &&
+                          hasZero(flat_.values[value].type.dtype);
+    if (withinK_ == 1 || isMasked) return value;
+    return builder_.math(Math::Where,
+                         {builder_.truth(withinK_), value, builder_.constant(0.0, DType::Float)},
                          DType::Float);
   }
 
@@ -174,14 +153,7 @@ class TileRewriter {
         old_.values[last.operands[0]].type == DType::Float) {
       index = last.operands[0];
     }
-    const int value = side.value(index);
-    const Op& op = flat_.values[value].op;
-    const bool isMasked = op.kind == OpKind::Read && both(op.condition, withinK_) == op.condition &&
-                          hasZero(flat_.values[value].type.dtype);
-    if (withinK_ == 1 || isMasked) return value;
-    return builder_.math(Math::Where,
-                         {builder_.truth(withinK_), value, builder_.constant(0.0, DType::Float)},
-                         DType::Float);
+    return zeroed(side.value(index));
   }
 
   std::optional<int> afterProduct(int index) {
@@ -191,17 +163,32 @@ class TileRewriter {
     const int weight = weightOperand(old_, old);
     FlatValue sums{.op = old.op,
                    .type = {DType::Float, Tuple::Fragment},
-                   .operands = {operand(weights_, old, weight), operand(tokens_, old, 1 - weight)},
                    .reduced = alongK() | setOf(rows_.low),
                    .statement = old.statement};
-    sums.op.tile = tile_;
+    ProductTile tile = *tile_;
+    const auto paired = findPairedWeight(old_, old.operands[weight], old.op.source);
+    const auto codes = tile.usesMma && paired ? Dequantizer(old_, flat_, builder_, weights_)
+                                                    .paired(*paired, old.op.source, run_.low.back())
+                                              : std::nullopt;
+    if (codes) {
+      sums.operands = {codes->value, operand(tokens_, old, 1 - weight)};
+      tile.codesArePairs = codes->arePairs;
+      for (const auto& [math, value] : codes->steps) {
+        tile.steps.push_back(math);
+        sums.operands.push_back(math == Math::Mul ? zeroed(value) : value);
+      }
+    } else {
+      sums.operands = {operand(weights_, old, weight), operand(tokens_, old, 1 - weight)};
+    }
+    sums.op.tile = std::make_shared<ProductTile>(std::move(tile));
     const int fragments = epilogue_.add(std::move(sums));
-    flat_.values[fragments].axes = flat_.axesOf(block_ + thread_ + slot_) | setOf(rows_.high);
+    flat_.values[fragments].axes =
+        flat_.axesOf(block_ + thread_ + turn_ + slot_) | setOf(rows_.high);
     const int collected = epilogue_.add({.op = {.kind = OpKind::Collect, .expr = element_},
                                          .type = DType::Float,
                                          .operands = {fragments},
                                          .statement = old.statement});
-    flat_.values[collected].axes = flat_.axesOf(block_ + thread_ + round_);
+    flat_.values[collected].axes = flat_.axesOf(block_ + thread_ + turn_ + round_);
     return collected;
   }
 
@@ -213,7 +200,7 @@ class TileRewriter {
   Reindexer weights_{old_, flat_, builder_};
   Reindexer tokens_{old_, flat_, builder_};
   Reindexer epilogue_{old_, flat_, builder_};
-  Expr block_, thread_, round_, step_, unrolled_, slot_;
+  Expr block_, thread_, turn_, round_, step_, unrolled_, slot_;
   Run run_;
   Run rows_;
   Expr withinK_;

@@ -16,13 +16,15 @@ struct ProductAxes {
   std::vector<int> k;
 };
 
-// A block takes one tile of rows. Each thread loads `unroll` runs of `run` elements along K at
-// once, for each of its rows, and does so `steps` times.
+// A block takes `turns` tiles of rows. For a tile, each thread loads `unroll` runs of `run`
+// elements along K at once, for each of its rows, and does so `steps` times.
 struct ProductShape {
   ProductTile tile;
   int64_t run = 4;
   int64_t unroll = 1;
+  int64_t pairDistance = 1;  // along K, of two weights that go into one register
   Expr steps = 1;
+  int64_t turns = 1;
   Expr tokenBlocks = 1;
   int minimumBlocks = 0;
 };

@@ -185,6 +185,13 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
     const double times = wastesSectors ? kSectorBytes / elementBytes(access) : 4;
     moved += (times - 1) * static_cast<double>(access.bytes);
   }
+  // A gather fetches a row again each time that the cache has lost it.
+  for (const Access& access : accesses_) {
+    if (!access.isIndirect || access.isStore() || access.bytes <= device.cacheBytes / 2) continue;
+    const auto once = static_cast<double>(access.bytes);
+    const auto all = static_cast<double>(flat_.estimate(access.axes) * elementBytes(access));
+    moved += (all - once) * (1 - static_cast<double>(device.cacheBytes) / 2 / once);
+  }
   // A small tensor's reduction that every row does again holds up the row's own work.
   if (onlyRepeatsReductions(flat_)) moved += static_cast<double>(bytes()) / 8;
   // With too little on its way, a kernel waits for memory again and again. The first wait is part

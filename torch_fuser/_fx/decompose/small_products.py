@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, device_refusal, refusal
 from torch_fuser._fx.graph.limits import stays_within
-from torch_fuser._fx.graph.nodes import HALF_DTYPES, argument, aten, hint, value
+from torch_fuser._fx.graph.nodes import HALF_DTYPES, argument, aten, base_of, hint, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast
 from torch_fuser._options import Options, short_name
 
@@ -32,6 +32,7 @@ _LEAST_WEIGHTS = 512  # as in csrc/scheduler/product.cpp
 _SMALL_WEIGHTS, _LARGE_WEIGHTS = 1 << 16, 1 << 20
 _MOST_QUERIES = 4
 _LONGEST_GROUPED_CACHE = 2048
+_CUDNN_HIDDEN = -65504.0  # what PyTorch makes of a mask's False for cuDNN, in place of -inf
 
 
 def _most_tokens(weight: Tensor) -> int:
@@ -97,11 +98,24 @@ def _is_small_attention(node: Node, mask: Any, options: Options) -> bool:
     return is_light or stays_within(k.shape[2], _LONGEST_GROUPED_CACHE)
 
 
+def _restore_infinity(node: Node, mask: Node) -> None:
+    """Only -inf lets a kernel skip a position. A user's own -65504 stays a number."""
+    choice = base_of(mask)
+    call = node.meta.get("source_fn_stack")
+    if choice.target is not aten.where.self or choice.meta.get("source_fn_stack", ()) != call:
+        return
+    for side in choice.all_input_nodes:
+        if side.target is aten.scalar_tensor.default and side.args == (_CUDNN_HIDDEN,):
+            side.args = (-math.inf,)
+
+
 def _spell_out_attention(rewriter: Rewriter, node: Node) -> None:
     name = _ATTENTION[node.target]
     mask: Any = argument(node, name) if name else None
     if not _is_small_attention(node, mask, rewriter.options):
         return
+    if mask is not None:
+        _restore_infinity(node, mask)
     scale: Any = argument(node, "scale")
     scale = value(node.args[0]).shape[-1] ** -0.5 if scale is None else scale
     last = node.prev

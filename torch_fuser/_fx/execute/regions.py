@@ -27,6 +27,7 @@ from torch_fuser._fx.graph.nodes import (
     is_tensor,
     is_view,
     readers,
+    repeats_rows,
     shrinks,
     tensors_of,
     value,
@@ -123,7 +124,8 @@ def _cheap_nodes(graph: Graph) -> set[Node]:
             continue
         if node.target is UNIFORM or from_nothing.issuperset(sources):
             from_nothing.add(node)
-        if node in from_nothing or node.meta.get("recomputed") or node.target in _ZERO_PADDING:
+        is_light = node in from_nothing or node.target in _ZERO_PADDING or repeats_rows(node)
+        if is_light or node.meta.get("recomputed"):
             depths[node] = depth
     return set(depths)
 

@@ -15,6 +15,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 COSTLY_OPS = ("sin", "cos", "tan")
+_LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
+_LEAST_REPEATS = 8
 _SIZE_QUERIES = (
     *(aten.sym_size.int, aten.sym_numel.default),
     *(aten.sym_stride.int, aten.sym_storage_offset.default),
@@ -132,6 +134,16 @@ def shrinks(node: Node) -> bool:
         return False
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     return any(numel(tensor) > numel(tensors_of(node)[0]) for tensor in operands)
+
+
+def is_lookup(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _LOOKUPS
+
+
+def repeats_rows(node: Node) -> bool:
+    """Whether it is a lookup whose table and indices are far cheaper to keep than its result."""
+    sources = [source for source in node.all_input_nodes if is_tensor(source)]
+    return is_lookup(node) and _LEAST_REPEATS * sum(map(byte_size, sources)) <= byte_size(node)
 
 
 def is_random(node: Node) -> bool:

@@ -28,6 +28,7 @@ from torch_fuser._fx.graph.nodes import (
     is_view,
     numel,
     readers,
+    repeats_rows,
     shrinks,
     tensors_of,
     value,
@@ -190,7 +191,9 @@ class _Chooser:
     def _outlives_a_library_call(self, node: Node) -> bool:
         """A residual stream does. Computing it again would read every earlier layer's share."""
         depth, size = self.depth[node], byte_size(node)
-        return depth >= 0 and any(
+        if depth < 0 or repeats_rows(node):
+            return False
+        return any(
             reader in self.forward and self.depth[reader] > depth and byte_size(reader) <= 2 * size
             for reader in readers(node)
             if reader in self.fusible

@@ -15,12 +15,11 @@ from torch_fuser._fx.graph.nodes import (
     aten,
     axis_order,
     is_dense,
+    is_lookup,
     is_tensor,
     readers,
     value,
 )
-
-_LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
 
 
 def _described(graph: Graph, field: str) -> set[Any]:
@@ -53,7 +52,7 @@ def mark_volatile_inputs(joint: Graph, static: list[int]) -> None:
         if not is_tensor(node) or partitioners._is_tangent(node):
             continue
         description, users = _outermost(node.meta.get("desc")), accesses(node)
-        is_table = any(getattr(user.target, "overloadpacket", None) in _LOOKUPS for user in users)
+        is_table = any(map(is_lookup, users))
         is_state = index in static or description not in differentiated or is_table
         is_saved_by_eager = any(_reads_in_backward(user, node) for user in users)
         node.meta["volatile"] = (

@@ -1,0 +1,18 @@
+// Asking the L2 cache for what a kernel will load, at a time when it cannot load it yet.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "lowering/kernel_ir.h"
+
+namespace fuser {
+
+enum class Iterations : uint8_t { First, All };  // of the loops that are not unrolled
+
+// For the vectors of each wanted load whose addresses and masks come from steady buffers alone.
+std::vector<Statement> prefetchesOf(const KernelIr& kernel,
+                                    const std::function<bool(const Tensor&)>& wanted,
+                                    Iterations iterations);
+
+}  // namespace fuser
