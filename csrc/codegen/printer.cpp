@@ -21,12 +21,6 @@ class Printer {
   PrintedKernel print(const std::string& head) {
     declareHardware();
     const std::string hardware = out_.text();
-    if (part_ == RunBy::Warp) {
-      out_.open("if (isAhead)");
-      statements(kernel_.ahead);
-      out_.line("return;");
-      out_.close();
-    }
     statements(kernel_.body);
 
     std::vector<std::string> parameters;
@@ -457,8 +451,7 @@ PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& nam
 
 PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy) {
   return Printer(kernel, runBy)
-      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    ",
-                 runBy == RunBy::Warp ? "bool isAhead,\n    " : ""));
+      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    "));
 }
 
 std::string kernelHead(const std::string& name, int threads, int minimumBlocks) {

@@ -22,7 +22,7 @@ PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int m
 // The same as a device function, for a kernel that chooses its arguments. It ignores the grid.
 PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name);
 // The same as a device function, which first takes the number of its block along x. If that block
-// has 32 threads, any warp can run it, and then also says whether to run `ahead` or `body`.
+// has 32 threads, any warp can run it.
 enum class RunBy : uint8_t { Block, Warp };
 PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy);
 // Up to the first parameter.

@@ -79,7 +79,6 @@ struct Allocation {
 struct KernelIr {
   const Fusion* fusion = nullptr;
   std::vector<Statement> body;
-  std::vector<Statement> ahead;  // of an epilogue: what runs while its product is still computed
   std::unordered_map<const Tensor*, Allocation> allocations;
   struct Hardware {
     Expr index;  // 0 if it is not used

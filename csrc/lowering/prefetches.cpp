@@ -24,8 +24,7 @@ bool addEarly(const Tensor* tensor, Tensors& needed) {
 }
 
 // What computes `needed`, with a prefetch in place of each of `loads`.
-Statements prefetching(const Statements& statements, const Tensors& needed, const Tensors& loads,
-                       Iterations iterations) {
+Statements prefetching(const Statements& statements, const Tensors& needed, const Tensors& loads) {
   Statements kept;
   Statements binds;  // for the statement that follows them
   for (Statement statement : statements) {
@@ -33,12 +32,10 @@ Statements prefetching(const Statements& statements, const Tensors& needed, cons
       binds.push_back(statement);
       continue;
     }
-    if (iterations == Iterations::First && statement.kind == Kind::For &&
-        statement.unroll == Statement::Unroll::Never) {
+    if (statement.kind == Kind::For && statement.unroll == Statement::Unroll::Never)
       statement = {.kind = Kind::If, .body = substitute(statement, statement.index, 0).body};
-    }
-    statement.body = prefetching(statement.body, needed, loads, iterations);
-    statement.otherwise = prefetching(statement.otherwise, needed, loads, iterations);
+    statement.body = prefetching(statement.body, needed, loads);
+    statement.otherwise = prefetching(statement.otherwise, needed, loads);
     const bool isWanted =
         statement.kind == Kind::LoadVector && contains(loads, statement.target.tensor);
     if (isWanted) statement.kind = Kind::Prefetch;
@@ -53,8 +50,7 @@ Statements prefetching(const Statements& statements, const Tensors& needed, cons
 
 }  // namespace
 
-Statements prefetchesOf(const KernelIr& kernel, const std::function<bool(const Tensor&)>& wanted,
-                        Iterations iterations) {
+Statements prefetchesOf(const KernelIr& kernel, const std::function<bool(const Tensor&)>& wanted) {
   Tensors loads;
   Tensors needed;
   for (const Tensor* tensor : kernel.fusion->sorted()) {
@@ -64,7 +60,7 @@ Statements prefetchesOf(const KernelIr& kernel, const std::function<bool(const T
     needed = std::move(more);
     loads.push_back(tensor);
   }
-  return prefetching(kernel.body, needed, loads, iterations);
+  return prefetching(kernel.body, needed, loads);
 }
 
 }  // namespace fuser

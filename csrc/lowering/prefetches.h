@@ -8,11 +8,9 @@
 
 namespace fuser {
 
-enum class Iterations : uint8_t { First, All };  // of the loops that are not unrolled
-
-// For the vectors of each wanted load whose addresses and masks come from steady buffers alone.
+// For the vectors of each wanted load whose addresses and masks come from steady buffers alone,
+// in the first iteration of each loop that is not unrolled.
 std::vector<Statement> prefetchesOf(const KernelIr& kernel,
-                                    const std::function<bool(const Tensor&)>& wanted,
-                                    Iterations iterations);
+                                    const std::function<bool(const Tensor&)>& wanted);
 
 }  // namespace fuser

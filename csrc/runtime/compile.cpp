@@ -1,13 +1,12 @@
 // From a translated fusion to compiled kernels: passes, the segmenter (which flattens each
 // candidate and asks the schedulers), lowering, the printer, NVRTC.
 #include "codegen/printer.h"
-#include "flat/overwriting.h"
 #include "id_model/validator.h"
 #include "lowering/dependent_launch.h"
 #include "lowering/lower.h"
-#include "lowering/prefetches.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
+#include "segmenter/reuse.h"
 #include "segmenter/segmenter.h"
 #include "support/containers.h"
 #include "support/error.h"
@@ -27,39 +26,6 @@ std::vector<int> statementsOf(const ScheduledKernel& kernel) {
   return statements;
 }
 
-// Pairs each result that one store makes with an input of its size that the same kernel is the last
-// to read, as the gradient of the logits is with the logits.
-std::map<int, int> findReusable(const std::vector<Segment>& segments,
-                                const std::vector<Buffer>& buffers) {
-  std::vector<int> stores(buffers.size());
-  std::vector<const Segment*> lastReader(buffers.size());
-  for (const Segment& piece : segments) {
-    for (const FlatStore& store : piece.flat.stores) ++stores[store.buffer];
-    for (const FlatValue& value : piece.flat.values) {
-      if (value.buffer >= 0) lastReader[value.buffer] = &piece;
-    }
-  }
-  std::map<int, int> reusable;
-  for (const Segment& piece : segments) {
-    if (piece.isSibling) continue;  // the others of its launch may still be reading
-    for (const FlatStore& store : piece.flat.stores) {
-      const Buffer& result = buffers[store.buffer];
-      if (result.role != Buffer::Role::Output || stores[store.buffer] != 1) continue;
-      const auto read = std::ranges::find_if(piece.flat.values, [&](const FlatValue& value) {
-        if (value.buffer < 0 || lastReader[value.buffer] != &piece || stores[value.buffer] != 0)
-          return false;
-        const Buffer& input = buffers[value.buffer];
-        return input.alignment == kVectorBytes && byteSize(input.type) == byteSize(result.type) &&
-               input.span() == result.span() && canOverwrite(piece.flat, store, value.buffer);
-      });
-      if (read == piece.flat.values.end()) continue;
-      reusable[store.buffer] = read->buffer;
-      lastReader[read->buffer] = nullptr;
-    }
-  }
-  return reusable;
-}
-
 void compileAll(std::vector<PlannedKernel>& kernels, const Target& target) {
   std::vector<KernelSource> sources;
   sources.reserve(kernels.size());
@@ -75,8 +41,6 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
   if (debugEnabled("validate")) validateGraphs(fusion);
   KernelIr lowered = lower(fusion, device);
   if (scheduled.isDependent) overlapWithNeighbours(lowered);
-  if (scheduled.mainloop && 1)
-    lowered.ahead = prefetchesOf(lowered, &Tensor::isReadOnce, Iterations::All);
   PrintedKernel printed = isAlone              ? printKernel(lowered, name, scheduled.minimumBlocks)
                           : scheduled.mainloop ? printPart(lowered, name, RunBy::Warp)
                                                : printPart(lowered, name, RunBy::Block);
@@ -163,7 +127,8 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
   if (debugEnabled("validate")) validateGraphs(fusion);
 
   ScheduledKernels schedules;
-  const std::vector<Segment> segments = segment(fusion, device);
+  std::vector<Segment> segments = segment(fusion, device);
+  delayOverwriting(segments, fusion.buffers);
   const bool overlaps = overlapsLaunches(segments, device);
   for (Buffer& buffer : fusion.buffers) buffer.isSteady = buffer.role == Buffer::Role::Input;
   std::vector<std::vector<std::string>> cuts;

@@ -48,8 +48,8 @@ class Wrapper {
         str("\nusing Mainloop = ", mainloop,
             ";\nstatic_assert(Mainloop::kSharedBytes == ", Mainloop::kSharedBytes, ");\n\n",
             kernelHead(name, Mainloop::kThreads, 1), join(parameters, ",\n    "),
-            ") {\n  Mainloop::run(", operands, ", [=](uint32_t block, bool isAhead, const ", type_,
-            "* half) {\n    ", source.name, "(block, isAhead, ", join(passed_), ");\n  });\n}\n");
+            ") {\n  Mainloop::run(", operands, ", [=](uint32_t block, const ", type_,
+            "* half) {\n    ", source.name, "(block, ", join(passed_), ");\n  });\n}\n");
     source.name = name;
     source.threadsX = Mainloop::kThreads;
     source.clusterBlocks = 2;

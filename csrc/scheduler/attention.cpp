@@ -176,7 +176,7 @@ void spreadTiles(const FlatFusion& flat, const AttentionAxes& axes, const Device
   const int64_t warps =
       std::min(powerOfTwoAtLeast(turns),
                powerOfTwoAtMost(timesWithin(resident * device.multiprocessors, groups)));
-  const int64_t blocks = powerOfTwoAtMost(timesWithin(device.multiprocessors * 2, groups));
+  const int64_t blocks = powerOfTwoAtMost(timesWithin(2 * int64_t{device.multiprocessors}, groups));
   shape.clusterBlocks = std::min({blocks, timesWithin(warps, kLeastWarps), kMostClusterBlocks,
                                   int64_t{device.blocksPerCluster}});
   shape.warps = std::min(warps / shape.clusterBlocks,
@@ -189,7 +189,8 @@ void spreadTiles(const FlatFusion& flat, const AttentionAxes& axes, const Device
   const int64_t chunks = std::min(warps / atOnce, ceilDiv(turns, atOnce));
   if (ceilDiv(turns, atOnce) - ceilDiv(turns, atOnce * chunks) > kStepsOfLaunch &&
       blocks > shape.clusterBlocks)
-    shape.chunks = chunks * (0 ? 1 : std::exchange(shape.clusterBlocks, 1));
+    shape.chunks = chunks * std::exchange(shape.clusterBlocks, 1);
+  if (turns > atOnce) shape.unroll = 1;  // other warps hide the waits, and more steps are skipped
   shape.minimumBlocks = static_cast<int>(timesWithin(resident, shape.warps));
 }
 

@@ -1,9 +1,9 @@
 // Products of a large weight and a few tokens, with whatever computes their operands and follows
 // them. Their time is that of reading the weight once.
 //
-// A block takes a tile of the weight's rows, and all its warps lie along K. It asks for the whole
-// tile at once if that fits its registers. A norm of x must then be redone by each block, from the
-// registers that hold x.
+// A block takes a tile of the weight's rows at a time, and all its warps lie along K. It asks for
+// the whole tile at once if that fits its registers. A norm of x must then be redone by each block,
+// from the registers that hold x.
 #include "flat/reindex.h"
 #include "scheduler/tools/product_tiles.h"
 #include "scheduler/tools/quantized_weights.h"
@@ -23,9 +23,11 @@ constexpr int64_t kHeldRegisters = 32;  // for x, and for the weights, in a bloc
 constexpr int64_t kMostWeights = 256;   // elements in a thread at once
 constexpr int64_t kMostLoads = 16;
 constexpr int64_t kMostRows = 16;
+constexpr int64_t kMostTurns = 8;  // or the slowest multiprocessor would keep the others waiting
 constexpr int64_t kMostSlots = 8;
 constexpr int64_t kLongestRun = 32;
-constexpr int64_t kMostPacked = 8;  // weights in one element of memory
+constexpr int64_t kMostPacked = 8;        // weights in one element of memory
+constexpr int64_t kLeastWeightShare = 2;  // times the bytes of x, in a tile
 constexpr int kMostProducts = 4;
 constexpr int64_t kLeastWeights = 512;  // the other schedulers take several smaller ones a block
 constexpr int64_t kLineLanes = 8;       // that read one whole line of the cache
@@ -150,7 +152,11 @@ class ProductPlanner {
     return flat_.estimate(setOf(axes_.batch)) * ceilDiv(rows_, shape_.tile.tileRows()) *
            ceilDiv(tokens_, shape_.tile.tokens);
   }
-  bool fillsDevice() const { return 16 * blocks() >= 15 * int64_t{device_.multiprocessors}; }
+  bool fillsDevice() const {
+    // With several slots of x a thread has few loads in flight, so it takes two blocks.
+    const int64_t each = shape_.tile.usesMma && tokens_ > kWarpSize / kLineLanes ? 2 : 1;
+    return 16 * blocks() >= 15 * each * device_.multiprocessors;
+  }
 
   int64_t sumRegisters() const {
     return int64_t{count(products_)} * shape_.tile.rows * shape_.tile.slots *
@@ -207,7 +213,6 @@ class ProductPlanner {
   int64_t shapeAlongK() {
     ProductTile& tile = shape_.tile;
     shape_.run = std::clamp<int64_t>(kVectorBytes / weightBytes_ * packedK_, 4, kLongestRun);
-    shape_.run = std::min(shape_.run, 32);
     while (shape_.run > 4 && 4 * shape_.run > k_) shape_.run /= 2;
     tile.lanes = static_cast<int>(std::clamp<int64_t>(powerOfTwoAtLeast(ceilDiv(k_, shape_.run)), 4,
                                                       tile.usesMma ? kLineLanes : kWarpSize));
@@ -231,7 +236,7 @@ class ProductPlanner {
     const auto isTooTall = [&] {
       const int64_t enough = timesWithin(kMostLoads / 2, int64_t{count(products_)} * tile.rows);
       const bool outweighsTokens = count(products_) * tile.tileRows() * weightBytes_ >
-                                   2 * tile.tokens * tokenBytes_ * packedK_;
+                                   kLeastWeightShare * tile.tokens * tokenBytes_ * packedK_;
       return !fillsDevice() || sumRegisters() > std::min(kSumRegisters, mostSumRegisters()) ||
              !fitsRegisters(outweighsTokens || hasNorm_ ? runs : std::min(runs, enough));
     };
@@ -287,9 +292,11 @@ class ProductPlanner {
   // larger tile outweighs that work, and leaves no room for the next one's weights beside its sums.
   void chooseTurns(int64_t runs) {
     const int64_t held = shape_.tile.slots * runs * shape_.run * tokenBytes_ / 4;
-    if (shape_.steps == 1 && axes_.batch.empty() && shape_.tokenBlocks == 1 &&
-        std::max(held, weightRegisters(runs)) <= kHeldRegisters)
-      shape_.turns = ceilDiv(blocks(), int64_t{device_.multiprocessors} * shape_.minimumBlocks);
+    if (shape_.steps != 1 || !axes_.batch.empty() || shape_.tokenBlocks != 1 ||
+        std::max(held, weightRegisters(runs)) > kHeldRegisters)
+      return;
+    const int64_t all = ceilDiv(blocks(), int64_t{device_.multiprocessors} * shape_.minimumBlocks);
+    shape_.turns = ceilDiv(all, ceilDiv(all, kMostTurns));
   }
 
   double cost() const {

@@ -91,8 +91,9 @@ std::optional<Proposal> proposeRowsAndColumns(const FlatFusion& flat, const Devi
   shape.recomputes = shape.unroll > 1;
 
   // Large blocks leave few partial sums. Small ones adapt better if the estimate of registers is
-  // off, as it is for scalar loads.
-  const int64_t block = kBlockThreads / (shape.vector == 1 || shape.align ? 2 : 1) / 1;
+  // off, as it is for scalar loads, and hide the barriers of staged rows.
+  const int64_t unstaged = kBlockThreads / (shape.vector == 1 || shape.align ? 2 : 1);
+  const int64_t block = shape.staging ? kBlockThreads / 4 : unstaged;
   if (shape.cluster == 1) {
     shape.threadsY = rowsTogether(flat, reductions.across, shape,
                                   std::min<int64_t>(block, device.threadsPerBlock));
@@ -101,8 +102,7 @@ std::optional<Proposal> proposeRowsAndColumns(const FlatFusion& flat, const Devi
   const int64_t blocks =
       std::min<int64_t>({timesWithin(device.registersPerMultiprocessor,
                                      threads * registersFor(shape.unroll, perVector)),
-                         device.threadsPerMultiprocessor / threads, 8}) +
-      0;
+                         device.threadsPerMultiprocessor / threads, 8});
   shape.minimumBlocks = static_cast<int>(blocks);
   // A cluster must lie in one group of multiprocessors, and a few are left over in each.
   const int64_t usable =

@@ -62,3 +62,13 @@ def test_torchscript_donates_nothing(device):
             with assert_fused(launches=1):
                 result, address = scripted(x)
     assert result.data_ptr() != address
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_other_readers_of_a_large_input_run_before_it_is_overwritten(order):
+    def function(x):
+        parts = [lambda: x.exp(), lambda: x[:, 5:].sum(0)]
+        return [part() for part in parts[::order]]
+
+    report = torch_fuser.explain(function, torch.empty(4096, 4096, device="meta"))
+    assert report.kernels[-1].name == "fuser_exp" and len(report.kernels) > 1

@@ -149,15 +149,6 @@ def test_the_traffic_of_an_mlp_at_full_size(name, megabytes):
     assert [kernel.bytes_moved // 10**6 for kernel in kernels] == megabytes
 
 
-def test_an_epilogue_prefetches_its_inputs():
-    def gated(x, weight, gate):
-        return F.linear(x, weight) * gate
-
-    report = explain(gated, meta(16384, 768), meta(3072, 768), meta(16384, 3072))
-    (kernel,) = matmul_kernels(report)
-    assert kernel.source.count("prefetch(") == 1
-
-
 def test_what_an_operand_is_made_from_is_freed_before_the_matmul():
     def block(x, first, second):
         return activation(F.layer_norm(x @ first, (768,)), second)

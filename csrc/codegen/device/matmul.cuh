@@ -22,8 +22,8 @@ struct MatmulOperands {
 template <class S, int Products, bool AIsAlongK, bool BIsAlongK, bool HasBias, int Pieces>
 class Matmul {
  public:
-  // `epilogue(block, isAhead, half)` gets a half as [16][kStagedStride]. Blocks count the pieces of
-  // each half, then the halves along n, then the rows in groups of 16. Ahead, it only prefetches.
+  // `epilogue(block, half)` gets a half as [16][kStagedStride]. Blocks count the pieces of each
+  // half, then the halves along n, then the rows in groups of 16.
   template <class Epilogue>
   static FUSER_DEVICE void run(const MatmulOperands<S>& operands, Epilogue epilogue) {
     if (threadIdx.x < kAnnounced) {
@@ -54,8 +54,6 @@ class Matmul {
   // The producer is never more than kStages + 1 tiles ahead of any warp of the cluster.
   static constexpr uint32_t kAnnounced = 8;
   static constexpr uint32_t kNoTile = ~0u;  // a tile is its row times 2^16, plus its column
-  static constexpr uint32_t kAhead =
-      512;  // how far along K before a tile's end its inputs are prefetched
   static constexpr bool kDefers = Pieces > 1;
 
   struct Stage {
@@ -196,24 +194,6 @@ class Matmul {
         held_[2 * j % 32 + 1] = packPair<S>(values[2], values[3]);
         if (j == 15) showHeld();
       }
-      moveTo(operands, tile);
-    }
-
-    template <class Epilogue>
-    FUSER_DEVICE void prefetch(const MatmulOperands<S>& operands, uint32_t tile,
-                               Epilogue epilogue) {
-      FUSER_NO_UNROLL for (moveTo(operands, tile); hasPieces();)
-          epilogue(firstBlock_ + piece_++, true, nullptr);
-    }
-
-    template <class Epilogue>
-    FUSER_DEVICE void runPiece(Epilogue epilogue) {
-      if (piece_ == Pieces) showHeld();
-      epilogue(firstBlock_ + piece_++, false, shared().halves[warp_][0]);
-    }
-
-   private:
-    FUSER_DEVICE void moveTo(const MatmulOperands<S>& operands, uint32_t tile) {
       const uint32_t halves = (2 * operands.n + kTileColumns - 1) / kTileColumns;
       const uint32_t rowGroup = firstRow(tile) / 16 + warp_, half = (tile & 0xffff) * 2;
       firstBlock_ = (rowGroup * halves + half) * Pieces;
@@ -221,6 +201,13 @@ class Matmul {
       pieces_ = 16 * rowGroup >= operands.m ? 0 : half + 1 < halves ? 2 * Pieces : Pieces;
     }
 
+    template <class Epilogue>
+    FUSER_DEVICE void runPiece(Epilogue epilogue) {
+      if (piece_ == Pieces) showHeld();
+      epilogue(firstBlock_ + piece_++, shared().halves[warp_][0]);
+    }
+
+   private:
     FUSER_DEVICE void showHeld() {
       syncWarp();
       S* row = shared().halves[warp_][lane() % 16] + lane() / 16 * 8;
@@ -256,8 +243,6 @@ class Matmul {
           wgmmaCommit();
           if (k > 0) release(step - 1);
           ++step;
-          if (!kDefers && k == (end > kAhead ? end - kAhead : 0) / 64 * 64)
-            finished.prefetch(operands, tile, epilogue);
         }
         if (kDefers && finished.hasPieces()) finished.runPiece(epilogue);
       }

@@ -63,8 +63,6 @@ class EpilogueRewriter {
       const bool isEarly = !access.isStore() && access.buffer != mainloop_.staged;
       const bool hasRows = (access.axes & flat_.axesOf(step_ + unrolled_)) != 0;
       loops.moveTogether(access, !hasRows ? inLane : isEarly ? inStep : inRow);
-      const bool hasColumns = (access.axes & setOf(vector_.digits())) != 0;
-      loops.builder.tensorOf(access)->isReadOnce = isEarly && hasRows && hasColumns;
     }
     ScheduledKernel kernel = loops.builder.finish(/*minimumBlocks=*/1);
     const auto [read, written] = bytesMoved(old_, Precision::Exact);

@@ -192,6 +192,14 @@ double Traffic::cost(const Device& device, const Usage& usage) const {
     const auto all = static_cast<double>(flat_.estimate(access.axes) * elementBytes(access));
     moved += (all - once) * (1 - static_cast<double>(device.cacheBytes) / 2 / once);
   }
+  // Columns that several blocks each sum again come from the cache, at four times the speed.
+  const AxisSet innermost = flat_.axes.empty() ? 0 : only(count(flat_.axes) - 1);
+  for (const FlatValue& value : flat_.values) {
+    if (isRepeatedReduction(flat_, value) && (value.axes & innermost) != 0 &&
+        value.reduced == flat_.reducedAxes())
+      moved +=
+          static_cast<double>(flat_.estimate(flat_.allAxes()) * kVectorBytes) / fullVector() / 4;
+  }
   // A small tensor's reduction that every row does again holds up the row's own work.
   if (onlyRepeatsReductions(flat_)) moved += static_cast<double>(bytes()) / 8;
   // With too little on its way, a kernel waits for memory again and again. The first wait is part

@@ -13,6 +13,8 @@ import torch
 
 from fuzzing.case import Call, Scalar, make_tensor
 
+_CASTS = ("_to_copy.default", "slice_scatter.default")
+
 
 class NoReference(Exception):
     """The program is valid, but has no one right result, or is too large."""
@@ -75,9 +77,11 @@ class Reference:
             *(operands[r.number] for r in call.args)
         ):
             raise NoReference
-        is_cast_to_integer = call.op == "_to_copy.default" and not _is_float(eager)
+        is_cast_to_integer = call.op in _CASTS and not _is_float(eager)
         if is_cast_to_integer and floats and not _fits(floats[0], eager.dtype):
             raise NoReference
+        if call.op == "constant_pad_nd.default" and eager.dtype == torch.float8_e8m0fnu:
+            raise NoReference  # it has no zero, which only the CPU minds
         if call.keeps_dtypes:
             if any(tensor.isnan().any() for tensor in floats):
                 raise NoReference  # the bits of a computed NaN are not specified

@@ -34,7 +34,10 @@ def _in_eager(program, device, habits, masks=None, exact=False):
         torch.rand(())  # which is refused wherever dropout is
         return x * (masks[caller.step][name] if masks else torch.ones_like(x)) / (1 - _CHANCE)
 
-    return caller.run(_module(program, drop))
+    try:
+        return caller.run(_module(program, drop))
+    except CheckpointError as error:  # autograd's threads for two devices race to recompute
+        raise InvalidError from error
 
 
 def _difference(got, expected, exact, epsilon):
