@@ -44,6 +44,23 @@ def test_a_saved_weight_that_is_updated_before_backward_is_noticed(device):
         loss.backward()
 
 
+def test_only_the_backward_that_reads_an_overwritten_tensor_raises(device):
+    def function(x, state):
+        logged = x * state
+        state.add_(1)
+        return x.sin(), logged
+
+    x, state = random(8, 8, device=device), torch.ones(8, 8, device=device)
+    launches = torch_fuser.stats().launches
+    with pytest.warns(UserWarning, match="overwrites a tensor that a result's backward reads"):
+        used, logged = compiled(function)(x, state)
+    torch.testing.assert_close(torch.autograd.grad(used.sum(), x)[0], x.cos())
+    assert state.eq(2).all()
+    assert torch_fuser.stats().launches == launches
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        logged.sum().backward()
+
+
 def test_results_that_share_memory_share_a_version(device):
     def function(x):
         y = x.sin()

@@ -18,6 +18,13 @@ from torch_fuser._fx.optimize.attention import has_attention_dropout, simplify_m
 from torch_fuser._fx.optimize.constants import example_of
 from torch_fuser._options import Options
 
+# What eager may run and AOTAutograd cannot trace, by the words of its error. It traces the backward
+# of every result, where eager only runs that of the results which are used.
+_UNTRACEABLE = {
+    "does not yet handle": "it writes to one of two inputs that overlap",
+    "modified by an inplace operation": "it overwrites a tensor that a result's backward reads",
+}
+
 
 def _refusal(module: GraphModule, options: Options) -> str:
     """Why the graph is better off in eager, if it is."""
@@ -69,9 +76,10 @@ def compile_dynamo_graph(
     try:
         compiled = compilation.run_cached(module)
     except (AssertionError, RuntimeError) as error:
-        if "does not yet handle" not in str(error):
-            raise
-        return _left_to_eager(module, f"it writes to one of two inputs that overlap: {error}")
+        for words, reason in _UNTRACEABLE.items():
+            if words in str(error):
+                return _left_to_eager(module, f"{reason}: {error}")
+        raise
     if compiled is None:
         return module.forward
     if has_changed and history.is_kept:
