@@ -19,7 +19,7 @@ import torch_fuser
 from benchmarks import common
 from benchmarks.decode_zoo import FORMATS, MODELS, SMALL, build_model, weight_bytes
 from benchmarks.job_zoo import Compiler
-from benchmarks.workers import Job, Result, run_jobs
+from benchmarks.workers import Job, Result, run_in_groups
 from torch_fuser._inspect import measure
 
 _STEPS = 16  # that are timed at once; the cache then goes back to its length
@@ -152,15 +152,19 @@ class DecodingJob(Job):
 
 
 def _plot(results: dict[str, dict[str, Result]], path: Path) -> None:
-    from matplotlib import pyplot
+    from matplotlib import pyplot, ticker
 
     cases = [case for case in CASES if case.family == "batches" and case.name in results]
-    _, axes = pyplot.subplots(layout="constrained")
+    _, axes = pyplot.subplots(figsize=(6.4, 3.2), layout="constrained")
     for label in results[cases[0].name]:
         timed = [case for case in cases if "us" in results[case.name][label]]
         speeds = [case.batch / results[case.name][label]["us"] * 1e6 for case in timed]
-        axes.loglog([case.batch for case in timed], speeds, "o-", label=label, base=2)
-    axes.set(xlabel="Batch size", ylabel="Tokens a second")
+        axes.loglog([case.batch for case in timed], speeds, "o-", label=label)
+    axes.set(xlabel="Batch size", ylabel="Tokens a second", xticks=[case.batch for case in cases])
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.minorticks_off()
     axes.legend()
     pyplot.savefig(path)
 
@@ -197,7 +201,7 @@ def main() -> None:
         ]
         record = common.Record(jobs, flags.json, small=flags.small, workers=flags.workers)
         phases = ["run", *["profile"] * bool(flags.profile), *["check"] * bool(flags.check)]
-        run_jobs(jobs, phases, flags.workers, flags.timeout, record.save)
+        run_in_groups(jobs, phases, flags.workers, flags.timeout, record.save)
 
     rows = []
     formats = {"us": ".0f", "fraction": ".2f", "speedup": ".2f", "peak_gib": ".2f"}

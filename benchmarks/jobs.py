@@ -17,7 +17,7 @@ import torch
 import torch_fuser
 from benchmarks import common
 from benchmarks.job_zoo import JOBS, Compiler
-from benchmarks.workers import Job, Result, run_jobs
+from benchmarks.workers import Job, Result, run_in_groups
 from torch_fuser._inspect import measure
 
 _SAMPLED = 2000  # elements of each tensor that are compared with eager's
@@ -89,7 +89,7 @@ def main() -> None:
         ]
         record = common.Record(jobs, flags.json, small=flags.small, workers=flags.workers)
         phases = ["run", "profile"] if flags.profile else ["run"]
-        run_jobs(jobs, phases, flags.workers, flags.timeout, record.save)
+        run_in_groups(jobs, phases, flags.workers, flags.timeout, record.save)
 
     rows, ratios = [], []
     formats = {"ms": ".2f", "peak_gib": ".3f", "first_step_s": ".1f", "distance": ".1e"}

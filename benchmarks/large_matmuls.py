@@ -1,4 +1,4 @@
-"""Times the option `large_matmuls` against the same build without it, in long alternating slots.
+"""Times the option `large_matmuls` against the same build with it off, in long alternating slots.
 
 python -m benchmarks.large_matmuls epilogue --inductor
 python -m benchmarks.large_matmuls models

@@ -189,3 +189,15 @@ def run_jobs(
         stopping.set()
         list(ThreadPoolExecutor(16).map(lambda pair: pair[0].stop(), crew))
         threads.shutdown()
+
+
+def run_in_groups(
+    jobs: Sequence[Job],
+    phases: Sequence[str],
+    workers: int,
+    timeout: float,
+    on_result: Callable[[], None],
+) -> None:
+    """As `run_jobs`, for jobs whose models would not all fit in the GPU's memory at once."""
+    for first in range(0, len(jobs), workers):
+        run_jobs(jobs[first : first + workers], phases, workers, timeout, on_result)

@@ -175,11 +175,10 @@ def test_what_eager_refuses_is_refused(statement, device):
     wide = torch.ones(4, device=device)
     inputs = {"x": wide.to(E4M3), "wide": wide, "mask": wide > 0}
     try:
-        with torch.device(device):
-            names = vars(torch) | {"aten": torch.ops.aten} | inputs
-            expected = eval(statement.replace("%", ""), names)
+        expected = eval(statement.replace("%", ""), vars(torch) | {"aten": torch.ops.aten} | inputs)
     except RuntimeError as error:
-        with pytest.raises(RuntimeError, match=re.escape(str(error)[:20])), allow_declined():
+        start = str(error)[:20].partition("_cpu")[0]  # a factory runs there
+        with pytest.raises(RuntimeError, match=re.escape(start)), allow_declined():
             torch.ops.fuser.run(program, [*inputs.values()], [])
     else:
         assert device == "cuda"  # where eager takes a few more
