@@ -319,7 +319,8 @@ class ProductPlanner {
       if ((value.axes & ofRows) != 0) {
         ofWeights += each * static_cast<double>(flat_.estimate(value.axes)) * tokenBlocks;
       } else {
-        ofTokens += each * static_cast<double>(blocks() / shape_.turns * shape_.tile.tokens * k_);
+        const int64_t launched = blocks() / shape_.turns;
+        ofTokens += each * static_cast<double>(launched * shape_.tile.tokens * k_);
       }
     }
     return launchCost(device_) + std::max(bytes, arithmeticCost(ofWeights + ofTokens)) +

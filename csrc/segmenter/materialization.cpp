@@ -349,9 +349,8 @@ class PointFinder {
     double copies = 0;
     for (const Tensor* reader : laterReaders(tensor)) {
       if (reader->op.kind != OpKind::Gather) continue;
-      copies +=
-          static_cast<double>(bytes(*reader) / byteSize(reader->type) * byteSize(tensor.type)) /
-          static_cast<double>(bytes(tensor));
+      const int64_t gathered = bytes(*reader) / byteSize(reader->type) * byteSize(tensor.type);
+      copies += static_cast<double>(gathered) / static_cast<double>(bytes(tensor));
     }
     return copies * static_cast<double>(sourceBytes - bytes(tensor)) >
            static_cast<double>(2 * (sourceBytes + bytes(tensor)) + kLaunchBytes);
