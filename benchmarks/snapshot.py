@@ -58,7 +58,7 @@ def _explain_model(model: Any) -> torch_fuser.Report:
 
 
 def _cases() -> list[Case]:
-    from benchmarks import further_workloads, model_zoo, workloads
+    from benchmarks import further_workloads, model_zoo, wider_workloads, workloads
 
     def of_workloads(group: str, items: Sequence[Any], symbolic: bool = False) -> list[Case]:
         explain = functools.partial(_explain_workload, symbolic=symbolic)
@@ -70,6 +70,7 @@ def _cases() -> list[Case]:
         *of_workloads("reference", workloads.WORKLOADS),
         *of_workloads("symbolic", workloads.WORKLOADS, symbolic=True),
         *of_workloads("further", further_workloads.FURTHER_WORKLOADS),
+        *of_workloads("wider", wider_workloads.WIDER_WORKLOADS),
         *(Case(n, "models", functools.partial(_explain_model, m)) for n, m in models.items()),
     ]
 

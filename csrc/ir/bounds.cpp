@@ -19,6 +19,8 @@ Bounds spanning(std::initializer_list<double> values) {
   return std::ranges::any_of(values, isNan) ? kUnknown : Bounds{std::min(values), std::max(values)};
 }
 
+Bounds either(Bounds a, Bounds b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
+
 bool isKnown(Bounds bounds) { return bounds.isWithin(-kLargest, kLargest); }
 
 class Finder {
@@ -50,6 +52,11 @@ class Finder {
       return {static_cast<double>(op.expr.range().low), static_cast<double>(op.expr.range().high)};
     if (op.kind == OpKind::CheckIndex) return {0, static_cast<double>(op.expr.range().high) - 1};
     if (has(op.kind, kCopies) && op.kind != OpKind::Write) return of(*tensor.operands[0], depth);
+    if (op.kind == OpKind::Cat) {
+      Bounds all = of(*tensor.operands[0], depth);
+      for (const Tensor* part : tensor.operands) all = either(all, of(*part, depth));
+      return all;
+    }
     if (op.kind == OpKind::Cast && tensor.dtype() != DType::Bool) {
       const Bounds from = of(*tensor.operands[0], depth);
       if (!isKnown(from)) return kUnknown;
@@ -64,13 +71,17 @@ class Finder {
     if (count(tensor.operands) < 2) return kUnknown;
     const Bounds a = of(**(tensor.operands.end() - 2), depth);
     const Bounds b = of(*tensor.operands.back(), depth);
-    if (function == Math::Where) return {std::min(a.low, b.low), std::max(a.high, b.high)};
+    if (function == Math::Where) return either(a, b);
     // A float that is not known may be NaN, which wins.
     if (isFloating(tensor.dtype()) && !(isKnown(a) && isKnown(b))) return kUnknown;
     if (function == Math::Maximum) return {std::max(a.low, b.low), std::max(a.high, b.high)};
     if (function == Math::Minimum) return {std::min(a.low, b.low), std::min(a.high, b.high)};
     if (function == Math::Remainder && !isFloating(tensor.dtype()) && b.low > 0 && isKnown(b))
       return {0, b.high - 1};
+    if (function == Math::And && (a.low >= 0 || b.low >= 0))
+      return {0, std::min(a.low >= 0 ? a.high : INFINITY, b.low >= 0 ? b.high : INFINITY)};
+    if (function == Math::ShiftRight && a.low >= 0 && isKnown(a))
+      return {0, std::floor(a.high * std::exp2(-std::max(b.low, 0.0)))};
     if (!isKnown(a) || !isKnown(b)) return kUnknown;
     Bounds result = kUnknown;
     if (function == Math::Add) result = {a.low + b.low, a.high + b.high};

@@ -71,10 +71,11 @@ WEIGHTS = {
     "wrapped": lambda w, scale: ((w ^ 0x55) - (w >> 2) + 77).to(scale.dtype) * scale,
     "two_bits": lambda w, scale: (_shifted(w, 2).to(scale.dtype) - 1.5) * scale,
     "words": lambda w, scale: scale * (_shifted(w, 4).to(scale.dtype) - 8),
+    "codebook": lambda w, scale: scale[:16, 0][_stacked(w >> 4, w & 15).long()] * scale,
 }
 # The type in memory, and the weights in each element.
 CODES = {
-    **dict.fromkeys(("interleaved", "halves", "less_8"), (torch.uint8, 2)),
+    **dict.fromkeys(("interleaved", "halves", "less_8", "codebook"), (torch.uint8, 2)),
     **dict.fromkeys(("uint8", "centred", "wrapped"), (torch.uint8, 1)),
     "int8": (torch.int8, 1),
     "signed": (torch.int8, 2),

@@ -45,7 +45,7 @@ def test_a_linear_layer_and_its_neighbours_are_one_kernel(tokens, dtype, transpo
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize("kind", [*CODES])
+@pytest.mark.parametrize("kind", [kind for kind in CODES if kind != "codebook"])
 def test_codes_are_dequantized_two_at_a_time_with_eagers_bits(kind, dtype, device):
     def select(x, weight, scale):
         return F.linear(x, WEIGHTS[kind](weight, scale))
@@ -58,6 +58,23 @@ def test_codes_are_dequantized_two_at_a_time_with_eagers_bits(kind, dtype, devic
         assert torch.equal(compiled(select)(*inputs), select(*inputs))
     (kernel,) = torch_fuser.explain(select, *inputs, gpu="sm_90").kernels
     assert "pairsOf" in kernel.source
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_codebook_is_read_as_the_weights_are_used(tokens, device):
+    def project(x, codes, books):
+        nibbles = torch.stack((codes >> 4, codes & 15), -1).flatten(1)
+        return F.linear(x, books.gather(1, nibbles.long()))
+
+    def inputs(rows, width, device):
+        codes = torch.randint(256, (rows, width // 2), device=device, dtype=torch.uint8)
+        return [values(tokens, width, device=device), codes, values(rows, 16, device=device)]
+
+    with assert_fused(launches=1):
+        assert_like_eager(project, inputs(24, 256, device))
+    (kernel,) = torch_fuser.explain(project, *inputs(4096, 4096, "meta"), gpu="sm_90").kernels
+    assert "checkIndex" not in kernel.source
+    assert kernel.registers <= 128 and kernel.spill_bytes <= 16  # what two blocks at once may cost
 
 
 def test_a_block_takes_several_small_tiles_and_normalizes_once(device):

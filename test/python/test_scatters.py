@@ -208,6 +208,13 @@ def test_a_program_that_scatters_into_its_input_still_reads_the_old_values(other
         (lambda ids: ids % 10, False),
         (lambda ids: ids.clamp(0, 9), False),
         (lambda ids: (torch.arange(40, device=ids.device) * 0.24).long(), False),
+        (lambda ids: -ids & 7, False),
+        (lambda ids: torch.cat((ids.to(torch.uint8) >> 5, ids.to(torch.uint8) & 9)).long(), False),
+        (lambda ids: torch.cat((ids & 7, ids & 11)), True),
+        (lambda ids: (ids.to(torch.uint8) >> 4).long(), True),
+        (lambda ids: (ids.to(torch.int8) >> 5).long(), True),  # it could be negative
+        (lambda ids: ids.to(torch.uint8).long() >> ids % 8, True),
+        (lambda ids: ids & -8, True),
         (lambda ids: ids.clamp(0, 10), True),
         (lambda ids: ids.clamp(max=9), True),
         (lambda ids: ids.float().sqrt().clamp(0, 9).long(), True),  # it could be NaN

@@ -73,6 +73,7 @@ class TileRewriter {
     loops.add(unrolled_);
     const int inRun = loops.depth();
     loops.add(run_.high);
+    const int inPiece = loops.depth();
     loops.add(rows_.high);
     loops.add(slot_);
     const int inFragment = loops.depth();
@@ -86,6 +87,10 @@ class TileRewriter {
     const AxisSet ofRows = setOf(rows_.digits());
     for (const Access& access : accessesOf(flat_)) {
       if (access.isStore()) continue;
+      if ((access.axes & ofRows) != 0 && isLookup(access)) {
+        loops.moveTogether(access, inPiece);
+        continue;
+      }
       const bool isWeight = (access.axes & ofRows) != 0;
       const bool isEarly = isWeight || (access.axes & alongK()) == 0;
       const bool steps = (access.axes & flat_.axesOf(step_)) != 0;
@@ -107,6 +112,14 @@ class TileRewriter {
 
  private:
   AxisSet alongK() const { return flat_.axesOf(step_ + unrolled_ + run_.index); }
+
+  // Whether each weight of a run has an index of its own, as into a codebook. What a step looks up
+  // would not fit in registers, and its table stays in the cache.
+  bool isLookup(const Access& load) const {
+    return std::ranges::any_of(flat_.values[load.value].operands, [&](int index) {
+      return (flat_.values[index].axes & setOf(run_.low)) != 0;
+    });
+  }
 
   // A fragment's elements come in pairs, which one mask cuts from a word if they lie 16 bits apart.
   void addRunAlongK(const std::vector<int>& k) {

@@ -206,6 +206,8 @@ int Dequantizer::inBothLanes(int byte) {
 
 std::optional<int> Dequantizer::cast(int index) {
   const FlatValue& old = old_.values[index];
+  if (old.op.kind == OpKind::Cast && old.type == DType::Int64 && isSmall(old_, index))
+    return builder_.add({.op = old.op, .type = old.type, .operands = {widened(index)}});
   // A 16-bit float holds every value of one byte, so there is nothing to round.
   if (old.op.kind != OpKind::Cast || computeType(old.type.dtype) != DType::Float ||
       isFloat8(old.type.dtype))

@@ -39,7 +39,8 @@ class Dequantizer {
   // The two weights of a pair differ in `pairAxis`. Nothing if floats would be cheaper.
   std::optional<Codes> paired(const PairedWeight& weight, DType dtype, int pairAxis);
 
-  // A cheaper copy of the old value, if it casts a small integer or a float8 to a float.
+  // A cheaper copy of the old value, if it casts a small integer or a float8 to a float, or
+  // a small integer to an index.
   std::optional<int> cast(int index);
 
  private:
