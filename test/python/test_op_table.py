@@ -120,6 +120,15 @@ def test_ops_that_no_opinfo_reaches(op, device):
     assert check(Call(op, rare_calls(device)[op], keywords))
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (0, 3, 1, 2), (0, 1, 3, 2), (0, 4, 1, 2, 3)])
+def test_a_stack_of_permuted_tensors_has_eagers_strides(order, device):
+    x = torch.randn((2, 3, 4, 5, 2)[: len(order)], device=device).permute(order)
+    for axis in range(x.dim() + 1):
+        call = Call(aten.stack.default, ([x, -x], axis), {})
+        assert check(call)
+        assert call.run([True])[0].stride() == call.eager()[0].stride()
+
+
 def test_a_factor_read_beside_and_after_a_reduction(device):
     """The inverse deviation scales the full-size gradient, and also the sum for the weight's."""
     gradient, x = (torch.randn(3, 2, 3, 4, device=device) for _ in range(2))

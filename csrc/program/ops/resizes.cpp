@@ -49,13 +49,19 @@ void stack(OpCall& call) {
   std::vector<ProgramValue> pieces = piecesOf(call);
   const int rank = pieces[0].rank();
   const int axis = call.axis(1, rank + 1);
+  // Before an axis that they have, eager joins the tensors along it, and then splits it in two.
+  std::vector<int> order;
+  for (const int old : axis < rank ? sharedOrder(call, pieces) : std::vector<int>()) {
+    if (old <= axis) order.push_back(old);
+    if (old >= axis) order.push_back(old + 1);
+  }
   for (ProgramValue& piece : pieces) {
     FUSER_SUPPORTED(piece.rank() == rank, "the tensors differ in rank");
-    const Expr stride = axis == rank ? Expr(1) : piece.tensor->extent(axis) * piece.strides[axis];
-    piece.strides.insert(piece.strides.begin() + axis, stride);
+    piece.strides.insert(piece.strides.begin() + axis, 1);
     piece.tensor = unsqueeze(piece.tensor, {axis});
   }
-  yieldJoined(call, pieces, promote(pieces, call.defaultDType()), axis, sharedOrder(call, pieces));
+  if (axis == rank) order = sharedOrder(call, pieces);
+  yieldJoined(call, pieces, promote(pieces, call.defaultDType()), axis, order);
 }
 
 Tensor* padAxes(Tensor* tensor, const Shape& widths, Number value) {

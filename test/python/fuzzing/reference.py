@@ -77,6 +77,8 @@ class Reference:
             *(operands[r.number] for r in call.args)
         ):
             raise NoReference
+        if call.op == "layer_norm.default" and any(t.isinf().any() for t in floats[1:]):
+            raise NoReference  # the weight may meet an element that is 0 but for rounding
         is_cast_to_integer = call.op in _CASTS and not _is_float(eager)
         if is_cast_to_integer and floats and not _fits(floats[0], eager.dtype):
             raise NoReference
