@@ -362,8 +362,11 @@ class Printer {
     };
     const std::vector<Math>& steps = product.op.tile->steps;
     std::string first = steps.empty() ? names[0] : pairs(0);
-    for (int i = 0; i < count(steps); ++i)
-      first += str(".", info(steps[i]).name, "(", pairs(2 + i), ")");
+    int next = 2;
+    for (const Math step : steps) {
+      first += str(".", step == Math::Fma ? "fma" : info(step).name, "(", pairs(next++));
+      first += step == Math::Fma ? str(", ", pairs(next++), ")") : ")";
+    }
     out_.line(
         str(reducerName(product), "::add(", element(s.target), ", ", first, ", ", names[1], ");"));
   }

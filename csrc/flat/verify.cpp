@@ -119,7 +119,8 @@ class Verifier {
         return first(1) == Type(type.dtype, Tuple::Fragment);
       case OpKind::Reduce: {
         if (op.tile && !op.tile->steps.empty()) {
-          return first(2 + count(op.tile->steps)) == DType::Int32 &&
+          const int fmas = static_cast<int>(std::ranges::count(op.tile->steps, Math::Fma));
+          return first(2 + count(op.tile->steps) + fmas) == DType::Int32 &&
                  type == Type(DType::Float, Tuple::Fragment);
         }
         if (op.contraction != Contraction::None && value.operands.size() == 2) {

@@ -2,6 +2,7 @@
 #include "ir/ops.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 
 #include "ir/bounds.h"
@@ -28,6 +29,21 @@ Tensor* castAs(Tensor* tensor, DType dtype, bool optional) {
   }
   return tensor->fusion.make(dtype, {.kind = OpKind::Cast, .optional = optional}, {tensor},
                              tensor->shape());
+}
+
+// `x // 16` and `x % 16` of integers as a shift and a mask, whose bounds are known. Otherwise null.
+Tensor* byPowerOfTwo(Math function, const std::vector<Tensor*>& operands) {
+  if (function != Math::FloorDiv && function != Math::Remainder) return nullptr;
+  const Tensor& divisor = *operands[1];
+  if (isFloating(divisor.dtype()) || divisor.rank() != 0) return nullptr;
+  const Bounds bounds = boundsOf(divisor);
+  if (bounds.low != bounds.high || !bounds.isWithin(2, 0x1p30)) return nullptr;
+  const auto number = static_cast<uint32_t>(bounds.low);
+  if (!std::has_single_bit(number)) return nullptr;
+  const bool divides = function == Math::FloorDiv;
+  const int64_t other = divides ? std::countr_zero(number) : int64_t{number} - 1;
+  return math(divides ? Math::ShiftRight : Math::And,
+              {operands[0], constant(divisor.fusion, other, divisor.dtype())});
 }
 
 // The row-major position of each element among those that it is reduced with.
@@ -132,6 +148,7 @@ Tensor* math(Math function, std::vector<Tensor*> operands) {
                 ": cast ", describe(operand), " to float32 first");
     rank = std::max(rank, operand->rank());
   }
+  if (Tensor* cheaper = byPowerOfTwo(function, operands)) return cheaper;
   Shape shape(rank, 1);
   for (const Tensor* operand : operands) {
     for (int i = 0; i < operand->rank(); ++i) {

@@ -282,7 +282,8 @@ class ProductPlanner {
     shape_.minimumBlocks = static_cast<int>(
         timesWithin(device_.registersPerMultiprocessor, kThreadRegisters * tile.threads()));
     const int64_t apart = 2 * packedK_ / weightBytes_;
-    if (tile.usesMma && !runsAlongRows(load) && apart > 1 && 2 * apart <= shape_.run &&
+    const bool shareWord = !runsAlongRows(load) || apart < packedK_;
+    if (tile.usesMma && shareWord && apart > 1 && 2 * apart <= shape_.run &&
         findPairedWeight(flat_, product.operands[weightOperand(flat_, product)], product.op.source))
       shape_.pairDistance = apart;
     if (!runsAlongRows(load)) chooseTurns(runs);

@@ -52,6 +52,10 @@ def _shifted(codes, bits):
     return (codes[..., None] >> shifts & 2**bits - 1).flatten(1)
 
 
+def _zeros(codes, most):
+    return codes[:, :1].int() & most
+
+
 def _stacked(*parts):
     return torch.stack(parts, -1).flatten(1)
 
@@ -71,16 +75,19 @@ WEIGHTS = {
     "wrapped": lambda w, scale: ((w ^ 0x55) - (w >> 2) + 77).to(scale.dtype) * scale,
     "two_bits": lambda w, scale: (_shifted(w, 2).to(scale.dtype) - 1.5) * scale,
     "words": lambda w, scale: scale * (_shifted(w, 4).to(scale.dtype) - 8),
+    "zero_point": lambda w, scale: (_shifted(w, 4) - _zeros(w, 15)).to(scale.dtype) * scale,
+    "byte_zero": lambda w, scale: (w.int() - _zeros(w, 255)).to(scale.dtype) * scale,
+    "minimum": lambda w, scale: _stacked(w % 16, w // 16) * scale - scale,
     "codebook": lambda w, scale: scale[:16, 0][_stacked(w >> 4, w & 15).long()] * scale,
 }
 # The type in memory, and the weights in each element.
 CODES = {
-    **dict.fromkeys(("interleaved", "halves", "less_8", "codebook"), (torch.uint8, 2)),
-    **dict.fromkeys(("uint8", "centred", "wrapped"), (torch.uint8, 1)),
+    **dict.fromkeys(("interleaved", "halves", "less_8", "minimum", "codebook"), (torch.uint8, 2)),
+    **dict.fromkeys(("uint8", "centred", "wrapped", "byte_zero"), (torch.uint8, 1)),
     "int8": (torch.int8, 1),
     "signed": (torch.int8, 2),
     "two_bits": (torch.uint8, 4),
-    "words": (torch.int32, 8),
+    **dict.fromkeys(("words", "zero_point"), (torch.int32, 8)),
 }
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import weight_fuzzing
 from compiling import assert_like_eager, compiled, unfused_ops
 from helpers import assert_accurate, assert_fused, to_float64
 from product_fuzzing import CODES, WEIGHTS, check_seed, draw_weight, emulating
@@ -58,6 +59,19 @@ def test_codes_are_dequantized_two_at_a_time_with_eagers_bits(kind, dtype, devic
         assert torch.equal(compiled(select)(*inputs), select(*inputs))
     (kernel,) = torch_fuser.explain(select, *inputs, gpu="sm_90").kernels
     assert "pairsOf" in kernel.source
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_formula_of_codes(seed):
+    weight_fuzzing.check_seed(seed)
+
+
+def test_a_code_that_passes_through_bool_is_0_or_1(device):
+    def project(x, codes):
+        return F.linear(x, (codes & 6).bool().to(x.dtype))
+
+    codes = draw_weight("uint8", 24, 256, BF16, False)
+    assert_like_eager(project, [values(2, 256, device=device), codes])
 
 
 @pytest.mark.parametrize("tokens", [1, 4])

@@ -209,6 +209,7 @@ def test_a_program_that_scatters_into_its_input_still_reads_the_old_values(other
         (lambda ids: ids.clamp(0, 9), False),
         (lambda ids: (torch.arange(40, device=ids.device) * 0.24).long(), False),
         (lambda ids: -ids & 7, False),
+        (lambda ids: ids.to(torch.uint8).long() // 32, False),
         (lambda ids: torch.cat((ids.to(torch.uint8) >> 5, ids.to(torch.uint8) & 9)).long(), False),
         (lambda ids: torch.cat((ids & 7, ids & 11)), True),
         (lambda ids: (ids.to(torch.uint8) >> 4).long(), True),

@@ -30,6 +30,7 @@ struct Pairs {
   FUSER_DEVICE Pairs add(Pairs other) const { return fma(*this, all(kOnes), other); }
   FUSER_DEVICE Pairs sub(Pairs other) const { return fma(other, all(kOnes | kSigns), *this); }
   FUSER_DEVICE Pairs mul(Pairs other) const { return fma(*this, other, all(kSigns)); }
+  FUSER_DEVICE Pairs fma(Pairs factor, Pairs term) const { return fma(*this, factor, term); }
 
  private:
   static FUSER_DEVICE Pairs all(uint32_t word) { return {{word, word, word, word}}; }

@@ -186,9 +186,13 @@ class TileRewriter {
     if (codes) {
       sums.operands = {codes->value, operand(tokens_, old, 1 - weight)};
       tile.codesArePairs = codes->arePairs;
-      for (const auto& [math, value] : codes->steps) {
-        tile.steps.push_back(math);
-        sums.operands.push_back(math == Math::Mul ? zeroed(value) : value);
+      for (const PairedWeight::Step& step : codes->steps) {
+        tile.steps.push_back(step.math);
+        for (const int value : step.operands) {
+          const bool mayBeInfinite = flat_.values[value].type != DType::Int32 &&
+                                     (flat_.values[value].axes & alongK()) != 0;
+          sums.operands.push_back(step.math == Math::Mul || mayBeInfinite ? zeroed(value) : value);
+        }
       }
     } else {
       sums.operands = {operand(weights_, old, weight), operand(tokens_, old, 1 - weight)};

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "flat/integer_range.h"
 #include "support/containers.h"
 
 namespace fuser {
@@ -11,6 +12,7 @@ namespace {
 
 constexpr int64_t kTopBit = 128;  // of a byte
 constexpr int64_t kByte = 255;
+constexpr int64_t kExact = 256;      // either 16-bit float holds each integer up to here
 constexpr int64_t kLanes = 0x10001;  // times a byte, it is that byte in both halves of a word
 
 bool isMath(const FlatValue& value, Math function) {
@@ -37,22 +39,28 @@ std::optional<int64_t> smallConstant(const FlatFusion& flat, int index) {
   return static_cast<int64_t>(number);
 }
 
-// Whether it is an integer from 0 to 127.
-bool isSmall(const FlatFusion& flat, int index) {
-  const FlatValue& value = flat.values[index];
-  const auto small = [&](int operand) { return isSmall(flat, value.operands[operand]); };
-  if (isFloating(value.type.dtype)) return false;
-  if (const auto number = smallConstant(flat, index)) return *number >= 0 && *number < kTopBit;
-  if (value.op.kind == OpKind::Cast) return small(0);
-  if (isMath(value, Math::And)) return small(0) || small(1);
-  if (isMath(value, Math::Where)) return small(1) && small(2);
-  return isMath(value, Math::ShiftRight) &&
-         (small(0) || (value.type == DType::UInt8 && smallConstant(flat, value.operands[1]) > 0));
+bool isWithin(const FlatFusion& flat, int index, int64_t least, int64_t most) {
+  const std::optional<IntegerRange> range = rangeOf(flat, index);
+  return range && range->isWithin(least, most);
+}
+
+bool hasSevenBits(const FlatFusion& flat, int index) {
+  return isWithin(flat, index, 0, kTopBit - 1) ||
+         isWithin(flat, index, -kTopBit / 2, kTopBit / 2 - 1);
 }
 
 bool isCode(const FlatFusion& flat, int index) {
   const Type type = flat.values[index].type;
-  return type == DType::Int8 || type == DType::UInt8 || isSmall(flat, index);
+  return type == DType::Int8 || type == DType::UInt8 || hasSevenBits(flat, index);
+}
+
+// The integer that the value is, or is an exact cast of.
+std::optional<int> smallInteger(const FlatFusion& flat, int index) {
+  const auto isWide = [](const FlatValue& value) { return byteSize(value.type) > 1; };
+  while (flat.values[index].op.kind == OpKind::Cast && isFloating(flat.values[index].type.dtype) &&
+         isWide(flat.values[index]))
+    index = flat.values[index].operands[0];
+  return isWithin(flat, index, -kExact, kExact) ? std::optional(index) : std::nullopt;
 }
 
 // Whether `dtype` holds the value. Either 16-bit float holds the sixteenths up to 16.
@@ -64,38 +72,65 @@ bool fits(const FlatFusion& flat, int index, DType dtype) {
   return value.type == dtype || isShort || smallConstant(flat, index);
 }
 
+// Joins a sum with a constant or a zero point to the code, if no rounding can come of it.
+bool addExactly(const FlatFusion& flat, PairedWeight& weight, Math function, int other) {
+  if (function == Math::Mul || !weight.steps.empty() || weight.zero) return false;
+  if (const std::optional<int64_t> number = smallConstant(flat, other)) {
+    const int64_t offset = weight.offset + (function == Math::Sub ? -*number : *number);
+    if (offset > 0 || offset < -kTopBit) return false;
+    weight.offset = offset;
+    return true;
+  }
+  const std::optional<int> zero = smallInteger(flat, other);
+  if (function != Math::Sub || !zero) return false;
+  const IntegerRange code = rangeOf(flat, weight.code).value_or(IntegerRange());
+  if (!isWithin(flat, *zero, code.high + weight.offset - kExact, code.low + weight.offset + kExact))
+    return false;
+  weight.zero = zero;
+  return true;
+}
+
 // `isNarrow` says that the user's own arithmetic is in `dtype`, so that eager rounds each step.
-std::optional<PairedWeight> parse(const FlatFusion& flat, int index, DType dtype, bool& isNarrow) {
+std::optional<PairedWeight> parse(const FlatFusion& flat, int index, DType dtype, bool& isNarrow);
+
+std::optional<PairedWeight> parseArithmetic(const FlatFusion& flat, int index, DType dtype,
+                                            bool& isNarrow) {
   const FlatValue& value = flat.values[index];
-  if (isMath(value, Math::Sub) && value.type != DType::UInt8 && isSmall(flat, value.operands[0])) {
-    const std::optional<int64_t> zero = smallConstant(flat, value.operands[1]);
-    if (zero >= 0 && zero < kTopBit) return PairedWeight{value.operands[0], -*zero};
-  }
-  if (isCode(flat, index)) return PairedWeight{index};
-  if (value.op.kind == OpKind::Cast && (value.type == dtype || value.type == DType::Float)) {
-    std::optional<PairedWeight> weight = parse(flat, value.operands[0], dtype, isNarrow);
-    isNarrow |= weight && weight->steps.empty() && value.type == dtype;
-    return weight;
-  }
   const Math function = value.op.math;
-  if (value.op.kind != OpKind::Math || value.type != DType::Float ||
+  const bool isFloat = value.type == DType::Float;
+  if (value.op.kind != OpKind::Math || !(isFloat || cannotWrap(flat, index)) ||
       !contains(std::array{Math::Add, Math::Sub, Math::Mul}, function))
     return std::nullopt;
   const auto size = [&](int side) { return flat.estimate(flat.values[value.operands[side]].axes); };
   const int own = function != Math::Sub && size(1) > size(0) ? 1 : 0;
   const int other = value.operands[1 - own];
+  if (!isFloat && size(1 - own) >= size(own)) return std::nullopt;
   std::optional<PairedWeight> weight = parse(flat, value.operands[own], dtype, isNarrow);
-  if (!weight) return std::nullopt;
-  const std::optional<int64_t> number = smallConstant(flat, other);
-  const int64_t offset = weight->offset + number.value_or(0) * (function == Math::Sub ? -1 : 1);
-  if (number && function != Math::Mul && weight->steps.empty() && offset <= 0 &&
-      offset >= -kTopBit) {
-    weight->offset = offset;
+  if (!weight || addExactly(flat, *weight, function, other)) return weight;
+  if (!isFloat || !fits(flat, other, dtype)) return std::nullopt;
+  if (isNarrow || weight->steps.empty()) {
+    weight->steps.push_back({function, {other}});
     return weight;
   }
-  if (!fits(flat, other, dtype) || (!isNarrow && !weight->steps.empty())) return std::nullopt;
-  weight->steps.push_back({function, other});
+  // In float32 eager rounds once, at the end, and so does an Fma.
+  PairedWeight::Step& last = weight->steps.back();
+  if (last.math != Math::Mul || function == Math::Mul) return std::nullopt;
+  last = {Math::Fma, {last.operands[0], other}, function == Math::Sub};
   return weight;
+}
+
+std::optional<PairedWeight> parse(const FlatFusion& flat, int index, DType dtype, bool& isNarrow) {
+  const FlatValue& value = flat.values[index];
+  if (std::optional<PairedWeight> weight = parseArithmetic(flat, index, dtype, isNarrow))
+    return weight;
+  const bool keepsValue =
+      value.type == dtype || value.type == DType::Float || cannotWrap(flat, index);
+  if (value.op.kind == OpKind::Cast && keepsValue) {
+    std::optional<PairedWeight> weight = parse(flat, value.operands[0], dtype, isNarrow);
+    isNarrow |= weight && weight->steps.empty() && value.type == dtype;
+    if (weight) return weight;
+  }
+  return isCode(flat, index) ? std::optional(PairedWeight{index}) : std::nullopt;
 }
 
 }  // namespace
@@ -107,28 +142,60 @@ std::optional<PairedWeight> findPairedWeight(const FlatFusion& flat, int value, 
 
 std::optional<Dequantizer::Codes> Dequantizer::paired(const PairedWeight& weight, DType dtype,
                                                       int pairAxis) {
-  const auto constant = [&](int64_t number) {
-    return builder_.constant(static_cast<double>(number), DType::Float);
-  };
   const std::optional<int> word = inLanes(weight.code, pairAxis);
-  Codes codes{.arePairs = word.has_value()};
-  if (isSmall(old_, weight.code)) {
-    const int64_t base = dtype == DType::Half ? 1024 : 128;
-    codes.value = word ? bits(Math::And, *word, (kTopBit - 1) * kLanes) : widened(weight.code);
-    codes.steps = {{Math::Sub, constant(base - weight.offset)}};
+  std::optional<Codes> codes;
+  if (hasSevenBits(old_, weight.code)) {
+    codes = ofSevenBits(weight, dtype, word);
   } else if (word) {
-    // A signed byte is its low bits less its top bit. An unsigned one is made signed first.
-    const bool isSigned = old_.values[weight.code].type == DType::Int8;
-    const int flipped = isSigned ? *word : bits(Math::Xor, *word, kTopBit * kLanes);
-    codes.value = bits(Math::And, flipped, (kTopBit - 1) * kLanes);
-    codes.steps = {{Math::Sub, bits(Math::And, flipped, kTopBit * kLanes)}};
-    const int64_t offset = weight.offset + (isSigned ? 0 : kTopBit);
-    if (offset != 0) codes.steps.push_back({Math::Add, constant(offset)});
-  } else {
-    return std::nullopt;
+    codes = ofByte(weight, *word);
   }
-  for (const auto& [math, operand] : weight.steps)
-    codes.steps.push_back({math, side_.value(operand)});
+  if (!codes) return std::nullopt;
+  for (PairedWeight::Step step : weight.steps) {
+    for (int& operand : step.operands) operand = side_.value(operand);
+    if (step.subtracts)
+      step.operands[1] = builder_.math(Math::Neg, {step.operands[1]}, DType::Float);
+    codes->steps.push_back(std::move(step));
+  }
+  return codes;
+}
+
+std::optional<Dequantizer::Codes> Dequantizer::ofSevenBits(const PairedWeight& weight, DType dtype,
+                                                           std::optional<int> word) {
+  const IntegerRange range = rangeOf(old_, weight.code).value_or(IntegerRange());
+  // Flipping the sign bit of a signed code adds this to it.
+  const auto widest = static_cast<uint64_t>(std::max(-range.low, range.high + 1));
+  const int64_t bias = range.low < 0 ? static_cast<int64_t>(std::bit_ceil(widest)) : 0;
+  const int64_t base = dtype == DType::Half ? 1024 : 128;
+  const int64_t excess = base + bias - weight.offset;
+  if (excess > 2 * base) return std::nullopt;
+  Codes codes{.arePairs = word.has_value()};
+  if (bias == 0) {
+    codes.value = word ? bits(Math::And, *word, (kTopBit - 1) * kLanes) : widened(weight.code);
+  } else {
+    codes.value =
+        word ? bits(Math::And, bits(Math::Xor, *word, bias * kLanes), (2 * bias - 1) * kLanes)
+             : bits(Math::Add, widened(weight.code), bias);
+  }
+  codes.steps = {{Math::Sub, {number(excess)}}};
+  if (!weight.zero) return codes;
+  const int zero = smallAsFloat(*weight.zero);
+  if (isWithin(old_, *weight.zero, -excess, 2 * base - excess)) {
+    codes.steps[0].operands = {builder_.math(Math::Add, {zero, number(excess)}, DType::Float)};
+  } else {
+    codes.steps.push_back({Math::Sub, {zero}});
+  }
+  return codes;
+}
+
+// A signed byte is its low bits less its top bit. An unsigned one is made signed first.
+Dequantizer::Codes Dequantizer::ofByte(const PairedWeight& weight, int word) {
+  const bool isSigned = old_.values[weight.code].type == DType::Int8;
+  const int flipped = isSigned ? word : bits(Math::Xor, word, kTopBit * kLanes);
+  Codes codes{bits(Math::And, flipped, (kTopBit - 1) * kLanes), true};
+  codes.steps = {{Math::Sub, {bits(Math::And, flipped, kTopBit * kLanes)}}};
+  const int64_t offset = weight.offset + (isSigned ? 0 : kTopBit);
+  if (offset != 0) codes.steps.push_back({Math::Add, {number(offset)}});
+  if (weight.zero) codes.steps.push_back({Math::Sub, {smallAsFloat(*weight.zero)}});
   return codes;
 }
 
@@ -206,22 +273,24 @@ int Dequantizer::inBothLanes(int byte) {
 
 std::optional<int> Dequantizer::cast(int index) {
   const FlatValue& old = old_.values[index];
-  if (old.op.kind == OpKind::Cast && old.type == DType::Int64 && isSmall(old_, index))
+  if (old.op.kind != OpKind::Cast) return std::nullopt;
+  if (old.type == DType::Int64 && cannotWrap(old_, index))
     return builder_.add({.op = old.op, .type = old.type, .operands = {widened(index)}});
   // A 16-bit float holds every value of one byte, so there is nothing to round.
-  if (old.op.kind != OpKind::Cast || computeType(old.type.dtype) != DType::Float ||
-      isFloat8(old.type.dtype))
-    return std::nullopt;
+  if (computeType(old.type.dtype) != DType::Float || isFloat8(old.type.dtype)) return std::nullopt;
   const int source = beforeCastsToFloat(old_, old.operands[0]);
   const DType from = old_.values[source].type.dtype;
   if (from == DType::Float8E4M3 || from == DType::Float8E5M2) return side_.value(source);
-  if (!isCode(old_, source)) return std::nullopt;
-  const int code = widened(source);
+  if (!isWithin(old_, source, -kExact, kExact)) return std::nullopt;
   builder_.statement = old.statement;
+  return smallAsFloat(source);
+}
+
+int Dequantizer::smallAsFloat(int index) {
   // The low bits of 1.5 * 2^23 count in ones.
   constexpr float kBase = 0x1.8p23F;
-  const int word =
-      bits(from == DType::Int8 ? Math::Add : Math::Or, code, std::bit_cast<int32_t>(kBase));
+  const int word = bits(isWithin(old_, index, 0, kExact) ? Math::Or : Math::Add, widened(index),
+                        std::bit_cast<int32_t>(kBase));
   const int sum = builder_.add({.op = {.kind = OpKind::BitCast, .source = DType::Int32},
                                 .type = DType::Float,
                                 .operands = {word}});
@@ -229,25 +298,39 @@ std::optional<int> Dequantizer::cast(int index) {
                        DType::Float);
 }
 
+int Dequantizer::number(int64_t value) {
+  return builder_.constant(static_cast<double>(value), DType::Float);
+}
+
 int Dequantizer::bits(Math function, int word, int64_t constant) {
   return builder_.math(function, {word, builder_.constant(constant, DType::Int32)}, DType::Int32);
 }
 
-// The integer as an int32. A nibble is cut from a byte at that width too, in fewer instructions.
+// The integer's low 32 bits. Narrow arithmetic is done at that width too, in fewer instructions.
 int Dequantizer::widened(int index) {
   const FlatValue& old = old_.values[index];
-  if (old.op.kind == OpKind::Cast && isSmall(old_, index)) return widened(old.operands[0]);
+  const auto operand = [&](int position) { return widened(old.operands[position]); };
+  if (old.op.kind == OpKind::Cast && cannotWrap(old_, index)) return operand(0);
   if (isMath(old, Math::Where)) {
-    return builder_.math(
-        Math::Where,
-        {side_.value(old.operands[0]), widened(old.operands[1]), widened(old.operands[2])},
-        DType::Int32);
-  }
-  if (isMath(old, Math::And) || (isMath(old, Math::ShiftRight) && byteSize(old.type) <= 4))
-    return builder_.math(old.op.math, {widened(old.operands[0]), widened(old.operands[1])},
+    return builder_.math(Math::Where, {widenedCondition(old.operands[0]), operand(1), operand(2)},
                          DType::Int32);
+  }
+  const bool isShift = isMath(old, Math::ShiftRight) && byteSize(old.type) <= 4;
+  const bool isSum = (isMath(old, Math::Add) || isMath(old, Math::Sub)) && cannotWrap(old_, index);
+  if (isMath(old, Math::And) || isShift || isSum)
+    return builder_.math(old.op.math, {operand(0), operand(1)}, DType::Int32);
   return builder_.add(
       {.op = {.kind = OpKind::Cast}, .type = DType::Int32, .operands = {side_.value(index)}});
+}
+
+int Dequantizer::widenedCondition(int index) {
+  const FlatValue& old = old_.values[index];
+  const auto isSmall = [&](int operand) { return rangeOf(old_, operand).has_value(); };
+  if (old.op.kind != OpKind::Math || old.operands.size() != 2 ||
+      !std::ranges::all_of(old.operands, isSmall))
+    return side_.value(index);
+  return builder_.math(old.op.math, {widened(old.operands[0]), widened(old.operands[1])},
+                       DType::Bool);
 }
 
 }  // namespace fuser

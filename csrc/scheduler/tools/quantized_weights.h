@@ -9,15 +9,17 @@
 
 namespace fuser {
 
-// A weight that is `code + offset`, and then some arithmetic with 16-bit floats. One instruction
-// can do each step for two weights, and round as eager does.
+// A weight that is `code + offset - zero`, which is exact, and then some arithmetic with 16-bit
+// floats. One instruction can do each step for two weights, and round as eager does.
 struct PairedWeight {
   struct Step {
     Math math = Math::Mul;
-    int operand = 0;
+    std::vector<int> operands;
+    bool subtracts = false;  // the last one, in an Fma
   };
-  int code = 0;  // the value of a byte, or of an integer from 0 to 127
+  int code = 0;  // the value of a byte, or of an integer of 7 bits
   int64_t offset = 0;
+  std::optional<int> zero;  // the value of a small integer that many weights share
   std::vector<Step> steps;
 };
 
@@ -44,7 +46,13 @@ class Dequantizer {
   std::optional<int> cast(int index);
 
  private:
+  std::optional<Codes> ofSevenBits(const PairedWeight& weight, DType dtype,
+                                   std::optional<int> word);
+  Codes ofByte(const PairedWeight& weight, int word);
   int widened(int index);
+  int widenedCondition(int index);
+  int smallAsFloat(int index);
+  int number(int64_t value);
   std::optional<int> inLanes(int index, int pairAxis);
   std::optional<int> shiftedInLanes(const FlatValue& shift, int word);
   int inBothLanes(int byte);
