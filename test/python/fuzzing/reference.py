@@ -102,6 +102,9 @@ class Reference:
         elif isinstance(eager, torch.Tensor) and not torch.equal(eager, wide[0]):
             raise NoReference  # promotion to a narrow float rounded an operand
         scale = None if exact else max(map(largest, floats), default=0.0)
+        if scale and _is_float(eager) and eager.dtype == torch.float64:
+            # The reference is then no more precise than the kernel, and may add up in one chain.
+            scale *= max(1, floats[0].numel() / max(eager.numel(), 1) / 64)
         self.values[number] = Value(eager, self._versions(wide, eager, scale), exact)
 
     def _evaluate(self, call, operands):

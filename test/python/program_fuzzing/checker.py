@@ -77,6 +77,18 @@ def _is_listed(error, habits):
     return "keeps as an attribute of ctx" in str(error)
 
 
+def _raises_uncompiled(error, module, habits, device):
+    """Whether compiled autograd has the same error with no backend of ours, and a plain module."""
+    if "compiled autograd" not in habits:
+        return False
+    torch._dynamo.reset()
+    try:
+        Caller(habits, device).run(module, functools.partial(torch.compile, backend="eager"))
+    except Exception as other:
+        return repr(other) == repr(error)
+    return False
+
+
 def find_failure(program, device, backend="fuser"):
     """What differs from eager, or None. An edit of a saved tensor may be refused instead."""
     torch._dynamo.reset()
@@ -98,7 +110,7 @@ def find_failure(program, device, backend="fuser"):
             return None if habits & {"edit results", "edit inputs"} else f"refused: {error}"
         except Exception as error:
             error = getattr(error, "inner_exception", error)
-            if _is_listed(error, habits):
+            if _is_listed(error, habits) or _raises_uncompiled(error, module, habits, device):
                 raise InvalidError from error
             return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
         expected = _in_eager(program, device, habits - _EDITS, caller.masks)
