@@ -1,5 +1,6 @@
 #include <limits>
 
+#include "ir/indices.h"
 #include "ir/ops.h"
 #include "passes/passes.h"
 #include "support/containers.h"
@@ -22,15 +23,40 @@ bool reducesRowsOf(const Tensor* tensor, Reducer reducer, const Tensor* operand)
          tensor->operands[0] == operand && reducedAxes(*tensor) == std::vector{tensor->rank() - 1};
 }
 
-// Past what leaves the elements in their order, and at most rounds them.
-Tensor* beforeReshapes(Tensor* tensor) {
+// Past what rearranges the elements, and at most rounds them.
+const Tensor* beforeViews(const Tensor* tensor) {
   const auto keepsElements = [](const Tensor& each) {
     const OpKind kind = each.op.kind;
     if (kind == OpKind::Cast) return isFloating(each.dtype()) && !isFloat8(each.dtype());
-    return has(kind, kRearranges) && kind != OpKind::Permute;
+    return has(kind, kRearranges);
   };
   while (keepsElements(*tensor)) tensor = tensor->operands[0];
   return tensor;
+}
+
+// Whether the rows of `first` are still the rows of its view `last`.
+bool keepsRows(const Tensor* first, const Tensor* last) {
+  if (!first->fusion.sizes.isEqual(first->shape().back(), last->shape().back())) return false;
+  Indices at = indexSymbols(last->shape());
+  const Expr column = at.back();
+  bool permutes = false;  // as an einsum does
+  for (const Tensor* each = last; each != first; each = each->operands[0]) {
+    permutes |= each->op.kind == OpKind::Permute;
+    at = operandElement(*each, 0, at).indices;
+  }
+  return !permutes || at.back() == column;
+}
+
+// `other`, which has the shape of `first`, arranged as its view `last` is.
+Tensor* arrangedLike(Tensor* other, const Tensor* first, const Tensor* last) {
+  for (const Tensor* each = last; each != first; each = each->operands[0]) {
+    if (each->op.kind != OpKind::Permute) continue;
+    std::vector<int> order(each->rank());
+    for (int axis = 0; axis < each->rank(); ++axis) order[each->op.axes[axis]] = axis;
+    other = permute(arrangedLike(other, first, each->operands[0]), order);
+    break;
+  }
+  return reshape(other, last->shape());
 }
 
 // The x of softmax(x, -1), as program/ops/softmax.cpp spells it, or null.
@@ -65,14 +91,14 @@ void mergeSoftmaxProducts(Fusion& fusion) {
   for (const Tensor* tensor : fusion.sorted()) {
     if (tensor->op.contraction != Contraction::Product) continue;
     const Shape shape = tensor->operands[0]->shape();
-    const Tensor* shares = beforeReshapes(tensor->operands[0]);
+    const Tensor* shares = beforeViews(tensor->operands[0]);
     Tensor* safe = logitsOfSafe(shares);
     Tensor* logits = safe != nullptr ? safe : logitsOf(shares);
     if (logits == nullptr || fusion.sizes.isLess(kMostQueries, shape[count(shape) - 3]) ||
-        !fusion.sizes.isEqual(logits->shape().back(), shape.back()))
+        !keepsRows(shares, tensor->operands[0]))
       continue;
     fusion.statement = shares->statement;
-    Tensor* rows = reshape(logits, shape);
+    Tensor* rows = arrangedLike(logits, shares, tensor->operands[0]);
     fusion.statement = tensor->statement;
     replacements[tensor] =
         contract({.contraction = Contraction::SoftmaxMean, .value = safe != nullptr}, rows,

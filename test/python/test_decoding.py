@@ -104,6 +104,18 @@ def test_a_query_that_sees_nothing(positions, device):
     assert_like_eager(both, [*inputs, mask])
 
 
+@pytest.mark.parametrize(("weights", "is_over_keys"), [("bhgqk", True), ("bhgkq", False)])
+def test_attention_that_is_written_with_einsum(weights, is_over_keys, device):
+    def function(q, k, v):
+        shares = torch.einsum(f"bqhgd,bkhd->{weights}", q, k).softmax(-1)
+        return torch.einsum(f"{weights},bkhd->bqhgd", shares, v)
+
+    q, (k, v) = values(2, 2, 2, 3, 32, device=device), values(2, 2, 40, 2, 32, device=device)
+    report = torch_fuser.explain(function, q, k, v, gpu="sm_90")
+    assert ([kernel.scheduler for kernel in report.kernels] == ["attention"]) == is_over_keys
+    assert_like_eager(function, [q, k, v])
+
+
 def test_pytorch_keeps_attention_of_many_queries():
     q, k = values(1, 2, 5, 32, device="meta"), values(1, 2, 64, 32, device="meta")
     assert unfused_ops(attend, q[:, :, :4], k, k, None) == []
