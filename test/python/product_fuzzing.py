@@ -131,9 +131,13 @@ def product_case(rng, dtype):
 
 
 def attention_case(rng, dtype):
-    kind = rng.choice(["none", "causal", "bool", "bias", "by_hand", "soft_cap", "int8", "norms"])
+    kind = rng.choice(
+        ["none", "causal", "bool", "bias", "by_hand", "soft_cap", "int8", "norms", "einsum"]
+    )
     batch, shared, group = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice([1, 2, 3, 4, 6, 8])
     queries, width = rng.choice([1, 1, 2, 3]), rng.choice([16, 24, 64, 80, 128, 256])
+    if kind == "einsum":  # which joins a group's queries, and PyTorch keeps more than 8
+        queries = min(queries, 8 // group)
     positions = rng.choice(
         [2, 7, 33, 100, 256, 700, 1500]
         if kind in ("none", "causal", "bool", "bias")
@@ -145,6 +149,11 @@ def attention_case(rng, dtype):
             k, v = (x.to(q.dtype) / 64 for x in (k, v))
         if kind == "norms":
             q, k = rms_norm(q, 2), F.normalize(k, dim=-1)
+        if kind == "einsum":
+            grouped = q.unflatten(1, (shared, group)) * width**-0.5
+            logits = torch.einsum("bhgqd,bhkd->bghqk", grouped, k)
+            shares = logits.masked_fill(~visible[:, None], -math.inf).softmax(-1)
+            return torch.einsum("bghqk,bhkd->bqhgd", shares, v).contiguous()
         if kind in ("by_hand", "soft_cap"):
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
             logits = q @ k.mT * width**-0.5
