@@ -90,6 +90,10 @@ def fuser_environment() -> dict[str, str]:
     return {"TORCH_FUSER_STRICT": "1", "TORCH_FUSER_EMULATE": emulate}
 
 
+# As users run it, for whoever times a first step: strict mode also verifies every pass.
+UNVERIFIED = {"TORCH_FUSER_STRICT": "0"}
+
+
 def own_caches(folder: str) -> dict[str, str]:
     return {
         "TORCH_FUSER_CACHE_DIR": f"{folder}/fuser",
@@ -107,7 +111,7 @@ def print_profile(title: str, kernels: Sequence[Any], count: int) -> None:
 
 
 def contenders(flags: argparse.Namespace, **environment: str) -> list[Contender]:
-    environment |= fuser_environment()
+    environment = fuser_environment() | environment
     found = [Contender(backend, backend, environment) for backend in flags.backends]
     for variant in flags.variant:
         variables = dict(word.split("=", 1) for word in variant.split())

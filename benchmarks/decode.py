@@ -197,7 +197,7 @@ def main() -> None:
                 flags.check if each.backend == "fuser" else 0,
             )
             for case in cases
-            for number, each in enumerate(common.contenders(flags))
+            for number, each in enumerate(common.contenders(flags, **common.UNVERIFIED))
         ]
         record = common.Record(jobs, flags.json, small=flags.small, workers=flags.workers)
         phases = ["run", *["profile"] * bool(flags.profile), *["check"] * bool(flags.check)]

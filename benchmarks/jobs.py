@@ -30,6 +30,7 @@ class EverydayJob(Job):
 
     def prepare(self) -> Result:
         torch.manual_seed(0)
+        self._rounds: list[float] = []
         with common.find_device():
             build = JOBS[self.name]
             self._step = build(
@@ -48,7 +49,8 @@ class EverydayJob(Job):
 
     def run(self) -> Result:
         timing = measure.wall_time([self._step], common.find_device(), 0.01 if self.small else 0.5)
-        result: Result = {"ms": timing.median / 1e3}
+        self._rounds.append(timing.median / 1e3)
+        result: Result = {"ms": statistics.median(self._rounds), "rounds_ms": self._rounds}
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
             self._step()
@@ -74,6 +76,9 @@ def _distance(samples: dict[str, list[float]], eagers: dict[str, list[float]]) -
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--profile", type=int, nargs="?", const=10, default=0, help="list kernels")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="time the jobs in turn this often (default: 3)"
+    )
     flags = common.parse(parser)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         jobs = [
@@ -85,10 +90,10 @@ def main() -> None:
                 flags.small,
             )
             for name in common.select(flags.names, list(JOBS), lambda name: [name])
-            for number, each in enumerate(common.contenders(flags))
+            for number, each in enumerate(common.contenders(flags, **common.UNVERIFIED))
         ]
         record = common.Record(jobs, flags.json, small=flags.small, workers=flags.workers)
-        phases = ["run", "profile"] if flags.profile else ["run"]
+        phases = ["run"] * flags.rounds + ["profile"] * bool(flags.profile)
         run_in_groups(jobs, phases, flags.workers, flags.timeout, record.save)
 
     rows, ratios = [], []

@@ -129,7 +129,7 @@ def _jobs(flags: argparse.Namespace, caches: str) -> tuple[list[ModelJob], list[
     for name in common.select(
         flags.names, offered, lambda n: [n] + ["further"] * (n not in MODELS)
     ):
-        for number, contender in enumerate(common.contenders(flags)):
+        for number, contender in enumerate(common.contenders(flags, **common.UNVERIFIED)):
             environment = contender.environment | common.own_caches(f"{caches}/{name}-{number}")
             first.append(
                 ModelJob(name, contender.label, environment, contender.backend, flags.small)

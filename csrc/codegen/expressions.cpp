@@ -130,7 +130,9 @@ std::string productType(const Tensor& product, int64_t sharedOffset) {
   const std::string shape =
       str(tile.lanes, ", ", tile.warps, ", ", tile.rows, ", ", tile.tokens, ", ", sharedOffset);
   if (!tile.usesMma) return str("FmaProduct<", shape, ">");
-  return str("MmaProduct<", shape, ", ", operands, ", ", isExact(0), ", ", isExact(1), ">");
+  const std::string mma =
+      str("MmaProduct<", shape, ", ", operands, ", ", isExact(0), ", ", isExact(1), ">");
+  return tile.scalesSums ? str("ScaledSums<", mma, ">") : mma;
 }
 
 std::string defineReducer(const std::string& name, const Combiner& combiner, Type state) {

@@ -130,7 +130,7 @@ class Printer {
       case Kind::GroupReduce:
         return groupReduce(s);
       case Kind::TileReduce:
-        return tileReduce(*s.operands[0].tensor);
+        return tileReduce(*s.operands[0].tensor, s.index);
       case Kind::GroupScan:
         return groupScan(s);
       case Kind::GroupSort:
@@ -367,18 +367,20 @@ class Printer {
       first += str(".", step == Math::Fma ? "fma" : info(step).name, "(", pairs(next++));
       first += step == Math::Fma ? str(", ", pairs(next++), ")") : ")";
     }
-    out_.line(
-        str(reducerName(product), "::add(", element(s.target), ", ", first, ", ", names[1], ");"));
+    std::vector<std::string> arguments = {element(s.target), first, names[1]};
+    arguments.insert(arguments.end(), names.begin() + next, names.end());
+    out_.line(str(reducerName(product), "::add(", join(arguments), ");"));
   }
 
-  void tileReduce(const Tensor& tensor) {
+  void tileReduce(const Tensor& tensor, const Expr& buffer) {
     const ProductTile& tile = *tensor.op.tile;
     if (tile.clusterBlocks > 1) {
       reducers_ += str("  ", reducerName(tensor), "::prepare();\n");
       crossesCluster_ = true;
     }
+    const std::string into = buffer == 0 ? "" : ", " + out_.index(buffer);
     out_.line(tensor.contracts()
-                  ? str(reducerName(tensor), "::finish(", variable(tensor), ");")
+                  ? str(reducerName(tensor), "::finish(", variable(tensor), into, ");")
                   : str("reduceAlongK<", reducerName(tensor), ", ", tile.lanes, ", ", tile.warps,
                         ", ", out_.freshName(""), ">(", variable(tensor), ");"));
   }

@@ -120,7 +120,8 @@ class Verifier {
       case OpKind::Reduce: {
         if (op.tile && !op.tile->steps.empty()) {
           const int fmas = static_cast<int>(std::ranges::count(op.tile->steps, Math::Fma));
-          return first(2 + count(op.tile->steps) + fmas) == DType::Int32 &&
+          const int ofSums = op.tile->scalesSums ? 2 : 0;
+          return first(2 + count(op.tile->steps) + fmas + ofSums) == DType::Int32 &&
                  type == Type(DType::Float, Tuple::Fragment);
         }
         if (op.contraction != Contraction::None && value.operands.size() == 2) {

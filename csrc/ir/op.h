@@ -127,15 +127,18 @@ struct ProductTile {
   int slots = 0;  // tokens in each thread
   int tokens = 0;
   int clusterBlocks = 1;  // that also lie along K
+  int buffers = 1;        // for the sums, which the tiles of a block take in turn
   // What is done to the weights, two at a time in 16 bits, with each operand after the second.
   std::vector<Math> steps;
+  // Instead, the sums are multiplied by one more operand, wherever the one after it is true.
+  bool scalesSums = false;
   bool codesArePairs = false;  // each even int32 operand holds its odd neighbour's code too
 
   int threads() const { return 32 * warps; }
   int across() const { return 32 / lanes; }
   int tileRows() const { return across() * rows; }
   int sharedBytes() const {
-    if (role != Role::Softmax) return warps * tokens * tileRows() * 4;
+    if (role != Role::Softmax) return buffers * warps * tokens * tileRows() * 4;
     // Each warp's sums and a share of each block's, with a maximum and a total beside them.
     const int ofBlocks = clusterBlocks > 1 ? tileRows() + 2 * clusterBlocks : 0;
     return (warps * (tileRows() + 2) + ofBlocks) * tokens * 4;

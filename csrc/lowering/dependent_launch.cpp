@@ -70,7 +70,7 @@ void rotateLoads(KernelIr& kernel) {
 
 }  // namespace
 
-void overlapWithNeighbours(KernelIr& kernel) {
+void overlapWithNeighbours(KernelIr& kernel, bool startsNextLate) {
   kernel.isDependent = true;
   // A cache that the kernel before writes to cannot be loaded yet, but L2 is always up to date.
   const auto isLate = [](const Tensor& load) { return load.isReadOnce && !isSteadyLoad(&load); };
@@ -80,7 +80,10 @@ void overlapWithNeighbours(KernelIr& kernel) {
   const auto wait = body.insert(std::ranges::stable_partition(body, mayBeEarly).begin(),
                                 {.kind = Kind::WaitForPreviousKernel});
   if (!prefetches.body.empty()) body.insert(wait, std::move(prefetches));
-  body.insert(body.begin(), {.kind = Kind::StartNextKernel});
+  const auto start =
+      startsNextLate ? std::ranges::find(body, Kind::WaitForPreviousKernel, &Statement::kind) + 1
+                     : body.begin();
+  body.insert(start, {.kind = Kind::StartNextKernel});
 }
 
 }  // namespace fuser

@@ -9,6 +9,7 @@
 
 namespace fuser {
 
-void overlapWithNeighbours(KernelIr& kernel);
+// With `startsNextLate` it lets the next one start only after its own wait, so at most one waits.
+void overlapWithNeighbours(KernelIr& kernel, bool startsNextLate);
 
 }  // namespace fuser

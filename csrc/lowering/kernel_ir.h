@@ -39,7 +39,7 @@ struct Statement {
     AssignVector,  // an Assign for each `index` below `extent`, stored or accumulated at once
     Prefetch,      // of the operand
     GroupReduce,   // each of `operands`, across `group`
-    TileReduce,    // the operand, across the threads along K of its `op.tile`
+    TileReduce,    // the operand, across the threads along K of its `op.tile`, into buffer `index`
     GroupScan,     // the registers of `target`, across `group`, in runs of `extent` elements
     GroupSort,     // likewise
     KeepPacked,    // `target`

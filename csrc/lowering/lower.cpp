@@ -52,6 +52,13 @@ bool waitsForOthers(const Statement& statement) {
                   statement.kind);
 }
 
+// Whether its readers find it in shared memory, as they do a product's sums.
+bool isHandedOver(const Tensor& tensor) {
+  const auto& tile = tensor.op.tile;
+  return tensor.memory == Memory::Shared ||
+         (tile && tile->role == ProductTile::Role::Weights && tensor.contracts());
+}
+
 bool readsShared(const Statement& statement) {
   return std::ranges::any_of(statement.operands, [](const TensorIndex& access) {
     return access.tensor->memory == Memory::Shared;
@@ -114,6 +121,7 @@ class Lowering {
     int depth = 0;
     bool repeats = false;     // some loop around it is a real one
     bool unswitched = false;  // every inline predicate is known to hold
+    Expr iteration = 0;       // of the innermost such loop
   };
 
   void describeLaunch(const Device& device) {
@@ -148,7 +156,8 @@ class Lowering {
                 " bytes, and the limit is ", device.sharedBytesPerBlock);
   }
 
-  // In an order that respects who reads whom. Loads go as early as they can.
+  // In an order that respects who reads whom. Loads go as early as they can. Products are
+  // collected as late, so that they share a barrier.
   std::vector<Child> childrenOf(const Tensors& tensors, int depth) const {
     std::vector<Child> children;
     std::unordered_map<const void*, int> indexOfChild;  // by loop, and by tensor
@@ -171,10 +180,14 @@ class Lowering {
         ++waitingFor[indexOfChild[tensor]];
       }
     }
-    std::set<std::pair<bool, int>> ready;
+    std::set<std::pair<int, int>> ready;
     const auto release = [&](int child) {
-      const bool loads = children[child].tensors.back()->op.kind == OpKind::Read;
-      if (waitingFor[child] == 0) ready.emplace(!loads, child);
+      const Tensors& own = children[child].tensors;
+      const auto collects = [](const Tensor* tensor) { return tensor->op.kind == OpKind::Collect; };
+      const int rank = own.back()->op.kind == OpKind::Read  ? 0
+                       : std::ranges::any_of(own, collects) ? 2
+                                                            : 1;
+      if (waitingFor[child] == 0) ready.emplace(rank, child);
     };
     for (int i = 0; i < count(children); ++i) release(i);
     std::vector<Child> ordered;
@@ -217,10 +230,10 @@ class Lowering {
         // The last iteration's readers must be done before this one overwrites it.
         if (context.repeats && accesses_.crossesThreads(*tensor))
           result.push_back({.kind = Kind::Barrier});
-        if (tensor->memory == Memory::Shared) unfinished.push_back(tensor);
+        if (isHandedOver(*tensor)) unfinished.push_back(tensor);
       }
       std::ranges::move(bodies[i], std::back_inserter(result));
-      groupReduce(own, context.repeats, result);
+      groupReduce(own, context, result);
       for (const Tensor* tensor : own) {
         if (has(tensor->op.kind, kOrdered)) result.push_back(scanOrSort(*tensor));
       }
@@ -233,14 +246,14 @@ class Lowering {
     Tensors reads;
     for (const Tensor* tensor : child.tensors) {
       for (const Tensor* operand : tensor->operands) {
-        if (operand->memory == Memory::Shared || operand->staysPacked) appendUnique(reads, operand);
+        if (isHandedOver(*operand) || operand->staysPacked) appendUnique(reads, operand);
       }
     }
     for (const Tensor* operand : reads) {
       if (contains(unfinished, operand)) {
         result.push_back({.kind = Kind::WaitCopies});
         const auto crosses = [&](const Tensor* tensor) {
-          return accesses_.crossesThreads(*tensor);
+          return tensor->op.tile || accesses_.crossesThreads(*tensor);
         };
         if (std::ranges::any_of(unfinished, crosses)) result.push_back({.kind = Kind::Barrier});
         unfinished.clear();
@@ -255,12 +268,12 @@ class Lowering {
   }
 
   // Single values of one kind cross the threads together, behind one barrier.
-  void groupReduce(const Tensors& tensors, bool repeats, Statements& result) const {
-    const auto sharesSums = [](const Tensor* tensor) {
-      return tensor->op.tile && tensor->op.tile->sharedBytes() > 0;
+  void groupReduce(const Tensors& tensors, const Context& context, Statements& result) const {
+    const auto reusesBuffer = [](const Tensor* tensor) {
+      return tensor->op.tile && tensor->op.tile->sharedBytes() > 0 && tensor->op.tile->buffers == 1;
     };
     // The last tile's sums must have been collected.
-    if (repeats && std::ranges::any_of(tensors, sharesSums))
+    if (context.repeats && std::ranges::any_of(tensors, reusesBuffer))
       result.push_back({.kind = Kind::Barrier});
     const auto first = static_cast<std::ptrdiff_t>(result.size());
     const auto single = [&](const Tensor* tensor) {
@@ -270,6 +283,7 @@ class Lowering {
       if (const auto& tile = tensor->op.tile) {
         result.push_back({.kind = Kind::TileReduce,
                           .operands = {{tensor}},
+                          .index = context.iteration % tile->buffers,
                           .group = {.acrossCluster = tile->clusterBlocks > 1}});
       }
       const ThreadGroup group =
@@ -326,7 +340,8 @@ class Lowering {
     }
     const Loop& loop = *child.loop;
     const bool real = !loop.isTrivial() && !isHardware(loop.parallel);
-    const Context inner{context.depth + 1, context.repeats || real, context.unswitched};
+    const Context inner{context.depth + 1, context.repeats || real, context.unswitched,
+                        real ? indexer_.index(loop) : context.iteration};
     Statements statements = loopAround(child, scope(child.tensors, inner));
     if (loop.parallel != Parallel::Unswitch || context.unswitched ||
         anyStatement({.body = statements}, waitsForOthers)) {
@@ -336,7 +351,8 @@ class Lowering {
     if (whole.isConstant()) return statements;
     return {{.kind = Kind::If,
              .condition = whole,
-             .body = loopAround(child, scope(child.tensors, {inner.depth, inner.repeats, true})),
+             .body = loopAround(
+                 child, scope(child.tensors, {inner.depth, inner.repeats, true, inner.iteration})),
              .otherwise = std::move(statements)}};
   }
 

@@ -1,4 +1,4 @@
-// Which arguments of a call lie in the memory of one that the call writes to.
+// Where the arguments of a call lie: in the memory of one that the call writes to, or misaligned.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -58,7 +58,21 @@ std::vector<Overlap> findOverlaps(const py::tuple& values, const std::vector<boo
   return overlaps;
 }
 
-void bindOverlaps(py::module_& module) { module.def("find_overlaps", findOverlaps); }
+std::vector<int> findMisaligned(const py::list& values, uintptr_t bytes) {
+  std::vector<int> positions;
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyObject* value = PyList_GET_ITEM(values.ptr(), i);
+    if (THPVariable_Check(value) &&
+        reinterpret_cast<uintptr_t>(THPVariable_Unpack(value).const_data_ptr()) % bytes != 0)
+      positions.push_back(static_cast<int>(i));
+  }
+  return positions;
+}
+
+void bindOverlaps(py::module_& module) {
+  module.def("find_overlaps", findOverlaps);
+  module.def("find_misaligned", findMisaligned);
+}
 
 const Bindings kBindings(bindOverlaps);
 

@@ -6,6 +6,7 @@
 #include "lowering/lower.h"
 #include "passes/passes.h"
 #include "runtime/plan.h"
+#include "scheduler/tools/product_tiles.h"
 #include "segmenter/reuse.h"
 #include "segmenter/segmenter.h"
 #include "support/containers.h"
@@ -40,7 +41,7 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
   debugPrint("schedule", [&] { return str(scheduled.scheduler, "\n", toString(fusion)); });
   if (debugEnabled("validate")) validateGraphs(fusion);
   KernelIr lowered = lower(fusion, device);
-  if (scheduled.isDependent) overlapWithNeighbours(lowered);
+  if (scheduled.isDependent) overlapWithNeighbours(lowered, scheduled.startsNextLate);
   PrintedKernel printed = isAlone              ? printKernel(lowered, name, scheduled.minimumBlocks)
                           : scheduled.mainloop ? printPart(lowered, name, RunBy::Warp)
                                                : printPart(lowered, name, RunBy::Block);
@@ -78,6 +79,22 @@ bool overlapsLaunches(const std::vector<Segment>& segments, const Device& device
   return device.architecture >= kDependentLaunchArchitecture && segments.size() > 1 &&
          std::ranges::any_of(segments, multiplies) && std::ranges::none_of(segments, isLong) &&
          optimizationEnabled("dependent_launch");
+}
+
+// Such kernels gain less from loads that start several kernels ahead than they lose by sharing
+// their multiprocessors.
+bool computesMostWeights(const std::vector<Segment>& segments) {
+  int lead = 0;
+  for (const Segment& piece : segments) {
+    if (piece.proposal.siblingThreads == 0) continue;
+    const FlatFusion& flat = piece.flat;
+    for (const int index : flat.contractions(Contraction::Product)) {
+      const FlatValue& product = flat.values[index];
+      const FlatValue& weight = flat.values[product.operands[weightOperand(flat, product)]];
+      lead += weight.op.kind == OpKind::Read ? -1 : 1;
+    }
+  }
+  return lead > 0;
 }
 
 }  // namespace
@@ -130,6 +147,7 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
   std::vector<Segment> segments = segment(fusion, device);
   delayOverwriting(segments, fusion.buffers);
   const bool overlaps = overlapsLaunches(segments, device);
+  const bool isBoundByArithmetic = overlaps && computesMostWeights(segments);
   for (Buffer& buffer : fusion.buffers) buffer.isSteady = buffer.role == Buffer::Role::Input;
   std::vector<std::vector<std::string>> cuts;
   for (const Segment& piece : segments) {
@@ -139,6 +157,7 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
     const size_t first = schedules.size();
     for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
       scheduled.isDependent = overlaps;
+      scheduled.startsNextLate = isBoundByArithmetic;
       if (!piece.isSibling)
         cuts.push_back(schedules.size() == first ? piece.cuts : std::vector{scheduled.cut});
       (piece.isSibling ? schedules.back().siblings : schedules).push_back(std::move(scheduled));

@@ -15,6 +15,8 @@ namespace {
 
 constexpr int64_t kThreads = 512;
 constexpr int64_t kScanThreads = 256;  // each reads the totals of all warps, and has many registers
+constexpr int64_t kFewSharers = 4;
+constexpr int kFloatsInVector = 4;  // narrower elements have less time for arithmetic
 // For each thread:
 constexpr int64_t kStreamedBytes = 64;
 constexpr int64_t kShortColumn = 8;
@@ -167,6 +169,14 @@ class ColumnPlanner {
     return std::max<int64_t>(bytes, 1) * shape_.vector;
   }
 
+  bool scansCheaply() const {
+    return shape_.vector == kFloatsInVector &&
+           std::ranges::all_of(flat_.values, [](const FlatValue& value) {
+             return value.op.kind != OpKind::Scan ||
+                    (!value.op.combiner && value.op.reducer != Reducer::MaxSum);
+           });
+  }
+
   void fillBlock(int64_t threads) {
     shape_.threadsY =
         std::min(threads / shape_.threadsX, powerOfTwoAtLeast(ceilDiv(rows_, shape_.unroll)));
@@ -182,11 +192,17 @@ class ColumnPlanner {
     while (shape_.threadsX > line_ && roundUp(vectors_, shape_.threadsX) * 8 > vectors_ * 9)
       shape_.threadsX /= 2;
     // Where there are columns enough for every thread, short ones are not shared at all.
-    // Nor are those of a scan, whose threads would wait for each other at each step.
+    // Nor are those of a scan, whose threads would wait for each other at each step. But if its
+    // steps are cheap, a few threads gain more by moving a longer piece of memory together.
     const bool shares = reductions_.scans() && !wantsToPersist()
                             ? vectors_ < residentThreads(device_) / 8
                             : rows_ > kShortColumn || vectors_ < residentThreads(device_);
-    if (shares) fillBlock(threads_);
+    if (shares) {
+      fillBlock(threads_);
+    } else if (reductions_.scans() && rows_ > kShortColumn && scansCheaply()) {
+      shape_.unroll = powerOfTwoAtMost(shape_.unroll);
+      fillBlock(std::min(shape_.threadsX * kFewSharers, threads_));
+    }
     // Short columns need few threads each, so the block takes more of them.
     shape_.threadsX = std::max(
         shape_.threadsX, std::min(threads_ / 4 / shape_.threadsY, powerOfTwoAtLeast(vectors_)));

@@ -189,8 +189,10 @@ class ProductPlanner {
     if (isCrowded &&
         (2 * loaded > kWeightRegisters || 2 * (tokens + sumRegisters()) > kDataRegisters))
       return false;
+    // With a norm there is one step, so each product is done before the next starts.
+    const int64_t sums = sumRegisters() / (hasNorm_ && !isCrowded ? count(products_) : 1);
     return weights <= kMostWeights && weights <= kMostLoads * loadElements_ &&
-           loaded <= kWeightRegisters && loaded + tokens + sumRegisters() <= kDataRegisters;
+           loaded <= kWeightRegisters && loaded + tokens + sums <= kDataRegisters;
   }
 
   void chooseSlots() {
@@ -217,9 +219,14 @@ class ProductPlanner {
     tile.lanes = static_cast<int>(std::clamp<int64_t>(powerOfTwoAtLeast(ceilDiv(k_, shape_.run)), 4,
                                                       tile.usesMma ? kLineLanes : kWarpSize));
     // The fewer lanes hold the same elements of x, the less often those are normalized and packed.
-    while (tile.usesMma && 2 * tile.lanes * tokens_ <= kWarpSize &&
-           2 * tile.lanes * shape_.run * mostWarps() <= k_)
+    // That is worth shorter loads, if they have many weights.
+    while (tile.usesMma && 2 * tile.lanes * tokens_ <= kWarpSize) {
+      if (2 * tile.lanes * shape_.run * mostWarps() > k_) {
+        if (shape_.run < kLongestRun) break;
+        shape_.run /= 2;
+      }
       tile.lanes *= 2;
+    }
     tile.rows = 2;
     chooseSlots();
     // Half a line for each row is slower to load, but it halves what a thread holds of many tokens.
@@ -290,11 +297,11 @@ class ProductPlanner {
   }
 
   // A block that can hold all of x takes several tiles, so that x is loaded and normalized once. A
-  // larger tile outweighs that work, and leaves no room for the next one's weights beside its sums.
+  // larger tile outweighs that work, unless its weights are so narrow that x is long beside them.
   void chooseTurns(int64_t runs) {
     const int64_t held = shape_.tile.slots * runs * shape_.run * tokenBytes_ / 4;
     if (shape_.steps != 1 || !axes_.batch.empty() || shape_.tokenBlocks != 1 ||
-        std::max(held, weightRegisters(runs)) > kHeldRegisters)
+        held > kHeldRegisters || (weightRegisters(runs) > kHeldRegisters && weightBytes_ > 1))
       return;
     const int64_t all = ceilDiv(blocks(), int64_t{device_.multiprocessors} * shape_.minimumBlocks);
     shape_.turns = ceilDiv(all, ceilDiv(all, kMostTurns));

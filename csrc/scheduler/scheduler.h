@@ -24,7 +24,8 @@ struct ScheduledKernel {
   int bearableSpill = 0;     // bytes that cost less than fewer blocks would
   Expr bytesMoved;
   bool isDependent = false;  // it is part of a chain of dependent launches
-  std::string cut;           // for each but the first of a proposal, why it is a kernel of its own
+  bool startsNextLate = false;
+  std::string cut;  // for each but the first of a proposal, why it is a kernel of its own
   std::vector<ScheduledKernel> siblings;  // that run in its launch, each on blocks of its own
   std::optional<Mainloop> mainloop;       // with one, the fusion is its epilogue, for one warp
 };

@@ -135,6 +135,19 @@ def test_only_sm_90_and_later_overlap_launches():
     assert (waits("sm_80"), waits("sm_90")) == ([False] * 2, [True] * 2)
 
 
+@pytest.mark.parametrize(("stored", "is_late"), [(torch.bfloat16, False), (torch.int8, True)])
+def test_kernels_that_compute_their_weights_start_the_next_after_their_wait(stored, is_late):
+    def block(x, gain, *weights):
+        return gated_block(x, gain, *(weight.to(x.dtype) for weight in weights))
+
+    x, gain, *weights = block_inputs("meta")
+    report = torch_fuser.explain(block, x, gain, *(w.to(stored) for w in weights), gpu="sm_90")
+    sources = [kernel.source for kernel in report.kernels]
+    assert [s.index("startNextKernel") > s.index("waitForPrevious") for s in sources] == [
+        is_late
+    ] * 2
+
+
 def test_ptxas_leaves_the_weights_before_the_wait_and_the_rest_behind_it(tmp_path):
     script = """
 import torch, torch_fuser

@@ -249,6 +249,15 @@ class TestCudaGraphs:
 
 
 @pytest.mark.gpu
+def test_flex_attention_takes_inputs_at_any_address():
+    fused = compiled(lambda q, k, v: flex_attention(q, k, v) * 2)
+    inputs = torch.randn(3, 1, 2, 128, 16, device="cuda", dtype=torch.bfloat16)
+    shifted = inputs.new_empty(inputs.numel() + 1)[1:].view_as(inputs).copy_(inputs)
+    with assert_fused(unfused=["flex_attention"]):
+        assert torch.equal(fused(*inputs), fused(*shifted))
+
+
+@pytest.mark.gpu
 def test_flex_attention_needs_no_more_memory_than_under_inductor():
     def loss(q, k, v):
         return flex_attention(q, k, v).float().square().sum()

@@ -106,6 +106,46 @@ def test_a_block_takes_several_small_tiles_and_normalizes_once(device):
     assert "reduceAlongK" in before and "::finish" in loop
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 3])
+def test_two_products_share_one_barrier_for_each_tile(tokens, device):
+    def gate(x, gain, first, second):
+        y = rms_norm(x, gain)
+        return F.silu(F.linear(y, first.to(x.dtype)) / 1024) * F.linear(y, second.to(x.dtype))
+
+    def inputs(rows, width, device):
+        weights = (torch.randint(-128, 128, (rows, width), device=device).char() for _ in range(2))
+        return [values(tokens, width, device=device), values(width, device=device), *weights]
+
+    with emulating("tiny"), assert_fused(launches=1):
+        assert_like_eager(gate, inputs(1001, 512, device))
+    (kernel,) = torch_fuser.explain(gate, *inputs(14336, 2048, "meta"), gpu="sm_90").kernels
+    _, loop = kernel.source.split("FUSER_NO_UNROLL")
+    assert (loop.count("::finish"), loop.count("syncThreads")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "group", "scales_sums"),
+    [
+        *((1, 2048, 64, True), (2, 1152, 128, True), (4, 8192, 128, True), (1, 33024, 256, True)),
+        (1, 2048, 32, False),  # the lanes of one mma have two scales
+        (8, 2048, 128, False),
+    ],
+)
+def test_a_scale_of_a_long_group_multiplies_its_sums(tokens, width, group, scales_sums, device):
+    def project(x, codes, scales):
+        nibbles = torch.stack((codes & 15, codes >> 4), -1).view(len(codes), -1, group)
+        return F.linear(x, ((nibbles.to(x.dtype) - 8) * scales).flatten(1))
+
+    rows = width // 64 + 5
+    codes = torch.randint(256, (rows, width // 2), device=device, dtype=torch.uint8)
+    scales = values(rows, width // group, 1, device=device)
+    inputs = [values(tokens, width, device=device), codes, scales]
+    with assert_fused(launches=1):
+        assert_like_eager(project, inputs)
+    (kernel,) = torch_fuser.explain(project, *inputs, gpu="sm_90").kernels
+    assert ("ScaledSums" in kernel.source) == scales_sums
+
+
 def test_siblings_share_a_launch_and_each_redoes_the_norm(device):
     def project(x, gain, *weights):
         h = rms_norm(x, gain)

@@ -1,10 +1,13 @@
 """Scans with their neighbours. As in test_schedulers.py, the emulated device is a tiny one."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import assert_like_eager, compiled, random, results_and_gradients, saved_tensors
 from helpers import assert_fused
+from product_fuzzing import emulating
 from test_schedulers import MORE, ON_GPU, check, kernels_of, tiny_device  # noqa: F401
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.utils.checkpoint import checkpoint
@@ -49,6 +52,17 @@ def test_a_lone_long_scan_goes_by_pieces(shape, reverse, device):
 def test_columns(shape, device):
     x = random(*shape, device=device, grad=False)
     check(lambda x: x.sin().cumsum(1) * x, [x], ["outer scan"])
+
+
+@pytest.mark.parametrize(("scan", "sharers"), [(torch.cumsum, 4), (torch.logcumsumexp, 1)])
+def test_of_many_columns_only_cheap_ones_are_shared(scan, sharers, device):
+    def function(x):
+        return scan(x, 1)
+
+    with emulating("sm_90"):
+        assert_like_eager(function, [random(1100, 37, 128, device=device, grad=False)])
+    (kernel,) = torch_fuser.explain(function, torch.empty(2048, 128, 128, device="meta")).kernels
+    assert re.search(r"ThreadGroup<\d+, (\d+),", kernel.source)[1] == str(sharers)
 
 
 def test_scans_and_reductions_of_a_row_share_a_kernel(device):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_fused
 
-_ROWS, _WIDTH, _GROUP = 24, 256, 64
+_ROWS = 24
 # Each with the type in memory, and the weights in an element.
 _UNPACKINGS = [
     ("q", "uint8", 1),
@@ -48,10 +48,10 @@ def _cut(q, bits):
     return (q[..., None] >> shifts & 2**bits - 1).flatten(1)
 
 
-def _source(rng, unpacking):
+def _source(rng, unpacking, group):
     steps = [*rng.choices(_INTEGER_STEPS, k=rng.choice([0, 1, 1, 2, 3])), rng.choice(_ENDINGS)]
     lines = [
-        f"c = ({unpacking}).unflatten(1, (-1, {_GROUP}))",
+        f"c = ({unpacking}).unflatten(1, (-1, {group}))",
         *(f"c = {step.format(n=rng.choice([1, 3, 7, 8, 15, 16, 64, 100, 127]))}" for step in steps),
         "return F.linear(x, c.flatten(1))",
     ]
@@ -63,13 +63,16 @@ def check_seed(seed):
     torch.manual_seed(seed)
     torch._dynamo.reset()
     unpacking, stored, packed = rng.choice(_UNPACKINGS)
-    source, scope = _source(rng, unpacking), {"torch": torch, "F": F, "stack": _stack, "cut": _cut}
+    tokens, group = rng.choice([1, 2, 4, 8]), rng.choice([16, 64, 128])
+    width = rng.choice([256, 384, 2048, 4224, 8192])
+    source = _source(rng, unpacking, group)
+    scope = {"torch": torch, "F": F, "stack": _stack, "cut": _cut}
     exec(source, scope)
     dtype, stored = rng.choice([torch.bfloat16, torch.float16]), getattr(torch, stored)
     with torch.device(DEVICE):
-        x = torch.eye(_WIDTH, dtype=dtype)[torch.randperm(_WIDTH)[:8]]
-        q = torch.randint(256, (_ROWS, _WIDTH // packed * stored.itemsize)).byte().view(stored)
-        groups = _ROWS, _WIDTH // _GROUP, 1
+        x = F.one_hot(torch.randint(width, (tokens,)), width).to(dtype)
+        q = torch.randint(256, (_ROWS, width // packed * stored.itemsize)).byte().view(stored)
+        groups = _ROWS, width // group, 1
         z = torch.randint(rng.choice([16, 256]), groups).byte()
         s, m = (0.5 ** torch.randint(1, 5, groups)).to(dtype), torch.randint(8, groups).to(dtype)
     inputs = x, q.t().contiguous().t() if rng.random() < 0.3 else q, z, s, m
@@ -79,7 +82,9 @@ def check_seed(seed):
     eager = scope["select"](*inputs)
     once = scope["select"](x.float(), q, z, s.float(), m.float()).to(dtype)
     is_right = (actual == eager) | (actual == once) | ~eager.isfinite()
-    assert is_right.all(), f"seed {seed}: {dtype}, {stored}, {inputs[1].stride()}\n{source}"
+    assert is_right.all(), (
+        f"seed {seed}: {dtype}, {stored}, {x.shape}, {inputs[1].stride()}\n{source}"
+    )
 
 
 if __name__ == "__main__":

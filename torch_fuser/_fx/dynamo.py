@@ -1,5 +1,6 @@
 """Compiles one of Dynamo's graphs."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +10,9 @@ from torch._dynamo.utils import flatten_graph_inputs
 from torch.fx import GraphModule
 
 from torch_fuser._artifacts import carry_entries
-from torch_fuser._fx.autograd import Compilation, compile_graph
+from torch_fuser._fx.autograd import Compilation
 from torch_fuser._fx.execute.check_passes import History
+from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.graph.fusibility import device_refusal
 from torch_fuser._fx.guards import guard_calls, integers_fit
@@ -55,15 +57,20 @@ def compile_dynamo_graph(
     carry_entries()
     if reason := _refusal(module, options):
         return _left_to_eager(module, reason)
-    cuda_graphs = None
-    if options.cuda_graphs and torch.cuda.is_available():
+
+    @functools.cache
+    def cuda_graphs() -> Any:
+        # This imports most of Inductor, which takes about as long as our kernels do to compile.
         from torch_fuser._fx.execute.cuda_graphs import CudaGraphs
 
-        cuda_graphs = CudaGraphs()
+        return CudaGraphs()
 
     def finish(fused: FusedGraph, owner: GraphModule, kind: str) -> Any:
-        run = compile_graph(fused, owner, options)
-        return cuda_graphs.wrap(run, owner, kind) if cuda_graphs else run
+        recipe = Recipe.of_graph(fused.graph, owner, options)
+        if not (options.cuda_graphs and torch.cuda.is_available()):
+            return recipe.build()
+        run = recipe.build(meanwhile=cuda_graphs)
+        return cuda_graphs().wrap(run, owner, kind)
 
     def compile_flat(flat: torch.nn.Module, values: Sequence[Any]) -> Any:
         return Compilation(values, options, finish).run(flat) or (lambda given: flat(*given))

@@ -72,7 +72,9 @@ FUSER_DEVICE int32_t pairBytes(const S (&bytes)[N], int i) {
   return static_cast<uint8_t>(bytes[i]) | static_cast<uint8_t>(bytes[i | 2]) << 16;
 }
 
-// Each warp's sums meet in shared memory, at the byte `Offset`, and are added in a fixed order.
+// Each warp's sums meet in shared memory, from the byte `Offset` on, and are added in a fixed
+// order. A barrier lies between `finish` and `collect`. A block of several tiles takes two buffers
+// in turn, so that it needs no other.
 template <int Lanes, int Warps, int Rows, int Tokens, int Offset>
 struct ProductTile {
   static constexpr int kTileRows = 32 / Lanes * Rows;
@@ -80,7 +82,7 @@ struct ProductTile {
   using State = FragmentOf<float>;
   static FUSER_DEVICE State identity() { return {}; }
 
-  // Of the element token * kTileRows + row.
+  // Takes the first warp's place in [buffers][Warps][Tokens][kTileRows].
   static FUSER_DEVICE float collect(int element) {
     float sum = load(sharedMemory<float>(Offset) + element);
     FUSER_UNROLL for (int warp = 1; warp < Warps; ++warp) sum +=
@@ -89,16 +91,39 @@ struct ProductTile {
   }
 
  protected:
-  static FUSER_DEVICE float ofPartner(float value, int distance) {
-    return bitCast<float>(shuffleXor(~0u, bitCast<uint32_t>(value), distance));
-  }
-
   // `row` counts this thread's own.
-  static FUSER_DEVICE void deposit(uint32_t token, uint32_t row, float sum) {
-    const uint32_t warp = threadIdx.x / 32, across = threadIdx.x % 32 / Lanes;
+  static FUSER_DEVICE void deposit(uint32_t buffer, uint32_t token, uint32_t row, float sum) {
+    const uint32_t warp = buffer * Warps + threadIdx.x / 32, across = threadIdx.x % 32 / Lanes;
     if (token < Tokens)
       store(sharedMemory<float>(Offset) + (warp * Tokens + token) * kTileRows + across * Rows + row,
             sum);
+  }
+
+  // Adds up N sums over the lanes that are `Distance` down to `Least` apart, and gives each to
+  // `keep` with its number. While N is even, each of two partners takes over half of the sums, so
+  // all of them cost about one shuffle each. This lane's are the sums from `first` on.
+  template <int N, int Distance, int Least, class Keep>
+  static FUSER_DEVICE void fold(float* sums, uint32_t first, bool keeps, Keep keep) {
+    const bool isHigh = (threadIdx.x & Distance) != 0;
+    const auto ofPartner = [](float value) {
+      // An mma's sums of like parts lie on a diagonal.
+      const int mask = Least == 1 ? Distance : Distance | Distance / 8;
+      return bitCast<float>(shuffleXor(~0u, bitCast<uint32_t>(value), mask));
+    };
+    if constexpr (Distance < Least) {
+      FUSER_UNROLL for (int i = 0; i < N; ++i) {
+        if (keeps) keep(first + i, sums[i]);
+      }
+    } else if constexpr (N % 2 == 0) {
+      FUSER_UNROLL for (int i = 0; i < N / 2; ++i) {
+        const float low = sums[i], high = sums[i + N / 2];
+        sums[i] = (isHigh ? high : low) + ofPartner(isHigh ? low : high);
+      }
+      fold<N / 2, Distance / 2, Least>(sums, first + (isHigh ? N / 2 : 0), keeps, keep);
+    } else {
+      FUSER_UNROLL for (int i = 0; i < N; ++i) sums[i] += ofPartner(sums[i]);
+      fold<N, Distance / 2, Least>(sums, first, keeps && !isHigh, keep);
+    }
   }
 };
 
@@ -113,35 +138,12 @@ struct FmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
 
   // The fragments are [Rows / 2][Tokens].
   template <int N>
-  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N]) {
+  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N], uint32_t buffer = 0) {
     float sums[2 * N];
     FUSER_UNROLL for (int i = 0; i < 2 * N; ++i) sums[i] = fragments[i / 2].sums[i % 2];
-    fold<2 * N, Lanes / 2>(sums, 0, true);
-    syncThreads();
-  }
-
- private:
-  // While their number is even, each of two partners takes over half of the sums, so all of them
-  // cost about one shuffle each. This lane's are the sums from `first` on.
-  template <int N, int Distance>
-  static FUSER_DEVICE void fold(float* sums, uint32_t first, bool deposits) {
-    const bool isHigh = (threadIdx.x & Distance) != 0;
-    if constexpr (Distance == 0) {
-      FUSER_UNROLL for (int i = 0; i < N; ++i) {
-        const uint32_t fragment = (first + i) / 2;
-        if (deposits)
-          FmaProduct::deposit(fragment % Tokens, fragment / Tokens * 2 + (first + i) % 2, sums[i]);
-      }
-    } else if constexpr (N % 2 == 0) {
-      FUSER_UNROLL for (int i = 0; i < N / 2; ++i) {
-        const float low = sums[i], high = sums[i + N / 2];
-        sums[i] = (isHigh ? high : low) + FmaProduct::ofPartner(isHigh ? low : high, Distance);
-      }
-      fold<N / 2, Distance / 2>(sums, first + (isHigh ? N / 2 : 0), deposits);
-    } else {
-      FUSER_UNROLL for (int i = 0; i < N; ++i) sums[i] += FmaProduct::ofPartner(sums[i], Distance);
-      fold<N, Distance / 2>(sums, first, deposits && !isHigh);
-    }
+    FmaProduct::template fold<2 * N, Lanes / 2, 1>(sums, 0, true, [=](uint32_t i, float sum) {
+      FmaProduct::deposit(buffer, i / 2 % Tokens, i / 2 / Tokens * 2 + i % 2, sum);
+    });
   }
 };
 
@@ -162,27 +164,50 @@ struct MmaProduct : ProductTile<Lanes, Warps, Rows, Tokens, Offset> {
     mma<kIsHalf<S>>(state.sums, a, pairsOf<S, TokensAreExact>(x).words);
   }
 
-  // The fragments are [Rows / 2][slots].
+  // The fragments are [Rows / 2][slots]. Each has two rows, in `column` and the next.
   template <int N>
-  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N]) {
+  static FUSER_DEVICE void finish(FragmentOf<float> (&fragments)[N], uint32_t buffer = 0) {
     constexpr int kParts = Lanes / 4, kSlots = 2 * N / Rows;
     const uint32_t part = threadIdx.x / 4 % kParts, column = threadIdx.x % 4 * 2;
-    FUSER_UNROLL for (int i = 0; i < 2 * N; ++i) {
-      const float* sums = fragments[i / 2].sums + i % 2 * 2;  // of `column` and the next
-      const uint32_t token = i / 2 % kSlots * (32 / Lanes) + column / kParts;
-      const uint32_t row = i / 2 / kSlots * 2 + i % 2;
-      if constexpr (kParts == 1) {
-        MmaProduct::deposit(token, row, sums[0]);
-        MmaProduct::deposit(token + 1, row, sums[1]);
-      } else {
-        float sum = column % kParts != part / 2 * 2 ? 0 : part % 2 == 0 ? sums[0] : sums[1];
-        FUSER_UNROLL for (int distance = 1; distance < Lanes; distance *= 2) {
-          if (distance >= 4 || distance < kParts / 2) sum += MmaProduct::ofPartner(sum, distance);
-        }
-        if (part == 0 && column % kParts == 0) MmaProduct::deposit(token, row, sum);
+    FUSER_UNROLL for (uint32_t next = 0; next < (kParts == 1 ? 2 : 1); ++next) {
+      float sums[2 * N];
+      FUSER_UNROLL for (int i = 0; i < 2 * N; ++i) {
+        const float* row = fragments[i / 2].sums + i % 2 * 2;
+        sums[i] = (part + next) % 2 == 0 ? row[0] : row[1];
       }
+      const bool hasPart = column % kParts == part / 2 * 2;
+      MmaProduct::template fold<2 * N, Lanes / 2, 4>(sums, 0, hasPart, [=](uint32_t i, float sum) {
+        const uint32_t token = i / 2 % kSlots * (32 / Lanes) + column / kParts + next;
+        MmaProduct::deposit(buffer, token, i / 2 / kSlots * 2 + i % 2, sum);
+      });
     }
-    syncThreads();
+  }
+};
+
+// For weights whose last step is a scale that holds for a whole run, in all 4 lanes of an mma. It
+// takes fewer instructions to scale the run's sums.
+template <class Product>
+struct ScaledSums : Product {
+  struct State {
+    FragmentOf<float> run, scaled;
+  };
+  static FUSER_DEVICE State identity() { return {}; }
+
+  template <class S>
+  static FUSER_DEVICE void add(State& state, const Pairs<S>& weights, const float (&x)[8],
+                               const float (&scales)[8], const bool (&endsRun)[8]) {
+    Product::add(state.run, weights, x);
+    if (!endsRun[0]) return;
+    FUSER_UNROLL for (int i = 0; i < 4; ++i) state.scaled.sums[i] =
+        fmaf(state.run.sums[i], scales[i / 2 * 4], state.scaled.sums[i]);
+    state.run = {};
+  }
+
+  template <int N>
+  static FUSER_DEVICE void finish(State (&states)[N], uint32_t buffer = 0) {
+    FragmentOf<float> fragments[N];
+    FUSER_UNROLL for (int i = 0; i < N; ++i) fragments[i] = states[i].scaled;
+    Product::finish(fragments, buffer);
   }
 };
 

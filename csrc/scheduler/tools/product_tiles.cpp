@@ -13,6 +13,8 @@ namespace {
 // What one mma takes from a lane.
 constexpr int64_t kFragmentRows = 2;
 constexpr int64_t kFragmentRun = 4;
+constexpr int64_t kFragmentLanes = 4;       // along K
+constexpr int64_t kShortestScaledRun = 16;  // whose sums are fewer than its pairs of weights
 // Bytes. Half as many blocks at once would leave no room for those of the next kernel.
 constexpr int kBearableSpill = 16;
 
@@ -52,7 +54,7 @@ class TileRewriter {
                   firstToken + (tile.usesMma ? slot_ * tile.across() + across : slot_));
 
     const Expr position = round_ * tile.threads() + thread_;
-    element_ = position % elements;
+    element_ = position % elements + turn_ % buffers() * tile.warps * elements;
     const Expr stores =
         both(less(position, elements),
              both(epilogue_.place(axes.rows, firstRow + position % tile.tileRows()),
@@ -111,6 +113,7 @@ class TileRewriter {
   }
 
  private:
+  int buffers() const { return shape_.turns > 1 ? 2 : 1; }
   AxisSet alongK() const { return flat_.axesOf(step_ + unrolled_ + run_.index); }
 
   // Whether each weight of a run has an index of its own, as into a codebook. What a step looks up
@@ -169,6 +172,32 @@ class TileRewriter {
     return zeroed(side.value(index));
   }
 
+  // Whether a thread has one value of the scale for each run, as have the lanes that an mma adds it
+  // to. Several slots would have as many sums to scale as there are weights.
+  bool canScaleSums(int scale) const {
+    if (tile_->slots > 1 || shape_.run < kShortestScaledRun ||
+        (flat_.values[scale].axes & setOf(run_.digits())) != 0)
+      return false;
+    const Expr lane = Expr::index("lane", kFragmentLanes);
+    const Expr thread =
+        Expr::index("quad", tile_->threads() / kFragmentLanes) * kFragmentLanes + lane;
+    const FlatStore store{scale};
+    const std::vector<bool> needed = flat_.neededBy({&store, 1});
+    for (int i = 0; i < count(needed); ++i) {
+      for (const Expr& formula : {flat_.values[i].op.expr, flat_.values[i].op.condition}) {
+        if (needed[i] && dependsOn(substitute(formula, {thread_}, {thread}), lane)) return false;
+      }
+    }
+    return true;
+  }
+
+  Expr endsRun() const {
+    Expr isLast = 1;
+    for (const int axis : run_.high)
+      isLast = both(isLast, lessEqual(flat_.extent(axis) - 1, flat_.axes[axis]));
+    return isLast;
+  }
+
   std::optional<int> afterProduct(int index) {
     const FlatValue& old = old_.values[index];
     if (old.op.kind != OpKind::Reduce) return std::nullopt;
@@ -179,6 +208,7 @@ class TileRewriter {
                    .reduced = alongK() | setOf(rows_.low),
                    .statement = old.statement};
     ProductTile tile = *tile_;
+    tile.buffers = buffers();
     const auto paired = findPairedWeight(old_, old.operands[weight], old.op.source);
     const auto codes = tile.usesMma && paired ? Dequantizer(old_, flat_, builder_, weights_)
                                                     .paired(*paired, old.op.source, run_.low.back())
@@ -193,6 +223,12 @@ class TileRewriter {
                                      (flat_.values[value].axes & alongK()) != 0;
           sums.operands.push_back(step.math == Math::Mul || mayBeInfinite ? zeroed(value) : value);
         }
+      }
+      tile.scalesSums =
+          paired->isNarrow && tile.steps.back() == Math::Mul && canScaleSums(sums.operands.back());
+      if (tile.scalesSums) {
+        tile.steps.pop_back();
+        sums.operands.push_back(builder_.truth(endsRun()));
       }
     } else {
       sums.operands = {operand(weights_, old, weight), operand(tokens_, old, 1 - weight)};

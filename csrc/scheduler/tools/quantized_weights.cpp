@@ -137,7 +137,9 @@ std::optional<PairedWeight> parse(const FlatFusion& flat, int index, DType dtype
 
 std::optional<PairedWeight> findPairedWeight(const FlatFusion& flat, int value, DType dtype) {
   bool isNarrow = false;
-  return parse(flat, value, dtype, isNarrow);
+  std::optional<PairedWeight> weight = parse(flat, value, dtype, isNarrow);
+  if (weight) weight->isNarrow = isNarrow;
+  return weight;
 }
 
 std::optional<Dequantizer::Codes> Dequantizer::paired(const PairedWeight& weight, DType dtype,

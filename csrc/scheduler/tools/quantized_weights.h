@@ -21,6 +21,7 @@ struct PairedWeight {
   int64_t offset = 0;
   std::optional<int> zero;  // the value of a small integer that many weights share
   std::vector<Step> steps;
+  bool isNarrow = false;  // the user's own arithmetic is in 16 bits, so eager rounds each step
 };
 
 // Nothing if the value, rounded to `dtype`, is no such weight.

@@ -10,10 +10,11 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
-from torch_fuser._fx.execute.runner import boxed
+from torch_fuser._fx.execute.runner import BoxedFunction, boxed
 from torch_fuser._fx.graph.buffers import is_higher_order
 from torch_fuser._fx.graph.nodes import aten, value
 from torch_fuser._fx.graph.rewrite import CONVERT, Rewriter
+from torch_fuser._library import native
 
 _FLEX_BACKWARD = torch.ops.higher_order.flex_attention_backward
 _ALSO_POINTWISE = (CONVERT, aten._to_copy.default, aten.expand.default)
@@ -70,14 +71,29 @@ def _alone(call: Node, owner: GraphModule) -> tuple[GraphModule, list[Node]]:
     return GraphModule(owner, graph), inputs
 
 
+def _aligning(run: BoxedFunction) -> BoxedFunction:
+    """Inductor's own check is in Python, and takes a third of a microsecond for each input."""
+    from torch._inductor.utils import ALIGNMENT, clone_preserve_strides
+
+    def call(inputs: list[Any]) -> Any:
+        for position in native.find_misaligned(inputs, ALIGNMENT):
+            inputs[position] = clone_preserve_strides(inputs[position])
+        return run(inputs)
+
+    return call
+
+
 def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """The module writes to nothing and needs no gradient, so AOTAutograd's wrapper is left out."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     compiled: list[Any] = []
 
-    def keep(*args: Any, **kwargs: Any) -> Any:
-        compiled.append(compile_fx_inner(*args, **kwargs))
+    def keep(graph: GraphModule, inputs: list[Any], **settings: Any) -> Any:
+        settings["static_input_idxs"] = list(
+            range(len(inputs))
+        )  # whose alignment it takes on trust
+        compiled.append(compile_fx_inner(graph, inputs, **settings))
         return compiled[0]
 
     mode: Any = detect_fake_mode(examples)
@@ -88,7 +104,7 @@ def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     with tracing(TracingContext(mode)), uncached, torch.no_grad(), torch._C._DisableAutocast():
         # Dynamo's guards, the runner and InputLayouts have seen to the strides.
         compile_fx(module, examples, keep, config_patches={"size_asserts": False})
-    return boxed(compiled[0].current_callable)
+    return boxed(_aligning(compiled[0].current_callable))
 
 
 def compile_inductor_ops(graph: Graph, owner: GraphModule) -> None:

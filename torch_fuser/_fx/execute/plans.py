@@ -4,7 +4,7 @@ Otherwise the first call would compile them one after another, as it reaches the
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -67,8 +67,11 @@ def plan_calls(graph: Graph, offline_device: str | None = None) -> dict[Node, An
 
 
 def plan_signatures(
-    signatures: Iterable[Signature], offline_device: str | None = None
+    signatures: Iterable[Signature],
+    offline_device: str | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> dict[Signature, Any]:
+    """Planning needs no Python, so this thread has time for `meanwhile`."""
     distinct = list(dict.fromkeys(signatures))
 
     def plan(signature: Signature) -> Any:
@@ -85,7 +88,9 @@ def plan_signatures(
     cores = len(os.sched_getaffinity(0))
     with showing_progress("generating code"), ThreadPoolExecutor(cores, "torch_fuser") as pool:
         try:
-            plans = dict(zip(distinct, pool.map(plan, distinct)))
+            pending = pool.map(plan, distinct)
+            meanwhile()
+            plans = dict(zip(distinct, pending))
         finally:
             pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
     for kernels in () if offline_device else plans.values():

@@ -1,5 +1,6 @@
 """A fused graph as plain data, from which its runner can be made without the graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,11 @@ class Recipe:
         compile_inductor_ops(graph, owner)
         return Recipe(signatures, list_steps(graph, owner, options))
 
-    def build(self, donates: bool = True) -> BoxedFunction:
-        plan_signatures(self.signatures)  # a failure shows when the region is first called
+    def build(
+        self, donates: bool = True, meanwhile: Callable[[], object] = lambda: None
+    ) -> BoxedFunction:
+        # A failure shows when the region is first called.
+        plan_signatures(self.signatures, meanwhile=meanwhile)
         run: Any = boxed(self.steps.make_runner(donates).run)
         run.recipe = self
         return run
