@@ -12,6 +12,7 @@ from helpers import assert_fused
 from program_cases.common import default_dtype
 from program_fuzzing.layers import CountedInBackward
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -59,6 +60,37 @@ def test_only_the_backward_that_reads_an_overwritten_tensor_raises(device):
     assert torch_fuser.stats().launches == launches
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         logged.sum().backward()
+
+
+def test_statistics_that_are_replaced_and_then_updated(device):
+    def function(x, mean, variance):
+        mean.data, variance.data = torch.ones_like(mean), torch.ones_like(variance)
+        return F.batch_norm(x, mean, variance, training=True)
+
+    x = random(32, 8, device=device, grad=False)
+    ours, eagers = ([torch.zeros(8, device=device) for _ in range(2)] for _ in range(2))
+    with pytest.warns(UserWarning, match="replaces an input's `.data` and writes to it"):
+        actual = compiled(function)(x, *ours)
+    torch.testing.assert_close((actual, ours), (function(x, *eagers), eagers))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_call_that_runs_in_eager_keeps_the_callers_mask(checkpointed, device):
+    def attend(x, scores):
+        # The fused kernels, which have no forward mode, would take only a copy of this mask.
+        return F.scaled_dot_product_attention(x, x, x, scores.mT)
+
+    def function(x, scores):
+        if checkpointed:
+            return checkpoint(lambda: attend(x, scores), use_reentrant=False)
+        return attend(x, scores)
+
+    x, tangent, scores = (random(1, 2, 16, 16, device=device) for _ in range(3))
+    with forward_ad.dual_level(), torch.no_grad():
+        dual = forward_ad.make_dual(x, tangent)
+        with pytest.warns(UserWarning, match="forward-mode tangent"):
+            actual = compiled(function)(dual, scores)
+        torch.testing.assert_close(*map(forward_ad.unpack_dual, (actual, function(dual, scores))))
 
 
 def test_results_that_share_memory_share_a_version(device):

@@ -16,7 +16,7 @@ from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.graph.fusibility import device_refusal
 from torch_fuser._fx.guards import guard_calls, integers_fit
-from torch_fuser._fx.optimize.attention import has_attention_dropout, simplify_masks
+from torch_fuser._fx.optimize.attention import has_attention_dropout, keep_for_eager, simplify_masks
 from torch_fuser._fx.optimize.constants import example_of
 from torch_fuser._options import Options
 
@@ -25,6 +25,7 @@ from torch_fuser._options import Options
 _UNTRACEABLE = {
     "does not yet handle": "it writes to one of two inputs that overlap",
     "modified by an inplace operation": "it overwrites a tensor that a result's backward reads",
+    "a set_ on a graph input": "it both replaces an input's `.data` and writes to it",
 }
 
 
@@ -77,7 +78,7 @@ def compile_dynamo_graph(
 
     if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
         return flatten_graph_inputs(module, inputs, compile_flat)
-    history = History(module, options)
+    history, original = History(module, options), keep_for_eager(module)
     has_changed = simplify_masks(module)
     compilation = Compilation(inputs, options, finish)
     try:
@@ -85,11 +86,11 @@ def compile_dynamo_graph(
     except (AssertionError, RuntimeError) as error:
         for words, reason in _UNTRACEABLE.items():
             if words in str(error):
-                return _left_to_eager(module, f"{reason}: {error}")
+                return _left_to_eager(original, f"{reason}: {error}")
         raise
     if compiled is None:
-        return module.forward
+        return original.forward
     if has_changed and history.is_kept:
         history.record("simplify_masks", module.graph, redraws=has_attention_dropout(module))
         compiled = _checking_masks(compiled, history)
-    return guard_calls(compiled, module, inputs, compilation.findings.written)
+    return guard_calls(compiled, original, inputs, compilation.findings.written)

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from torch_fuser._fx.graph.nodes import aten, hint
-from torch_fuser._fx.optimize.bodies import Bodies
+from torch_fuser._fx.optimize.bodies import Bodies, copy_with_bodies
 from torch_fuser._fx.optimize.constants import evaluate_constant, example_of
 from torch_fuser._fx.optimize.grouped_heads import group_heads
 
@@ -85,6 +85,11 @@ def _simplify_mask(named: dict[str, Any], bodies: Bodies, kinds: dict[Node, str]
         named.update(attn_mask=None, is_causal=True)
     elif hint(example.stride(-1)) != 1 and not _is_alone_in_training(named):
         named["attn_mask"] = mask.graph.call_function(_with_dense_rows, (mask,))
+
+
+def keep_for_eager(module: GraphModule) -> GraphModule:
+    """With a simpler mask, a call may get a kernel that can do less, such as no forward mode."""
+    return copy_with_bodies(module) if _calls(module) else module
 
 
 def simplify_masks(module: GraphModule) -> bool:

@@ -1,9 +1,11 @@
 """Dynamo keeps a checkpointed function in a graph of its own. This sees through that call."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from torch_fuser._fx.graph.buffers import is_higher_order
 
@@ -28,6 +30,16 @@ def _bodies(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
         if (body := body_of(node)) is not None:
             yield node, body
             yield from _bodies(body)
+
+
+def copy_with_bodies(module: GraphModule) -> GraphModule:
+    """It has graphs of its own, shares all else, and generates its code when first called."""
+    copied = _LazyGraphModule(module, copy.deepcopy(module.graph))
+    copied.meta = module.meta
+    for call in module.graph.nodes:
+        if (body := body_of(call)) is not None:
+            setattr(copied, str(call.all_input_nodes[0].target), copy_with_bodies(body))
+    return copied
 
 
 class Bodies:
