@@ -17,15 +17,14 @@ endif()
 list(GET torch_found 0 torch_dir)
 list(GET torch_found 1 torch_version)
 
-# What a cast that overflows float8_e4m3fn gives is up to PyTorch's release, so ask its header.
-try_run(e4m3_saturates e4m3_probe_built SOURCES ${PROJECT_SOURCE_DIR}/cmake/e4m3_saturates.cpp
+# Casts at the ends of float8's ranges differ between PyTorch's releases, so ask its headers.
+try_run(float8_probe_status float8_probe_built SOURCES ${PROJECT_SOURCE_DIR}/cmake/float8_casts.cpp
         CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${torch_dir}/include NO_CACHE
-        COMPILE_OUTPUT_VARIABLE e4m3_probe_log)
-if(NOT e4m3_probe_built)
-  message(FATAL_ERROR "PyTorch's float8 header does not compile:\n${e4m3_probe_log}")
-elseif(e4m3_saturates EQUAL 1)
-  set_source_files_properties(csrc/ir/type.cpp PROPERTIES COMPILE_DEFINITIONS FUSER_E4M3_SATURATES)
+        COMPILE_OUTPUT_VARIABLE float8_probe_log RUN_OUTPUT_STDOUT_VARIABLE float8_casts)
+if(NOT float8_probe_built)
+  message(FATAL_ERROR "PyTorch's float8 headers do not compile:\n${float8_probe_log}")
 endif()
+set_source_files_properties(csrc/ir/type.cpp PROPERTIES COMPILE_DEFINITIONS "${float8_casts}")
 
 add_library(pytorch INTERFACE)
 target_include_directories(pytorch SYSTEM INTERFACE

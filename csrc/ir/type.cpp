@@ -19,6 +19,12 @@ constexpr std::string_view kE4M3 = "SaturatingFloat8E4M3";
 #else
 constexpr std::string_view kE4M3 = "Float8E4M3";
 #endif
+// And whether a cast to float8_e8m0fnu takes a subnormal float to the nearest code, or up.
+#ifdef FUSER_E8M0_IS_NEAREST
+constexpr std::string_view kE8M0 = "NearestFloat8E8M0";
+#else
+constexpr std::string_view kE8M0 = "Float8E8M0";
+#endif
 
 constexpr DTypeInfo kDTypes[] = {
     {DType::Bool, "bool", "bool", 11, Kind::Bool, 1, 1, 1, DType::Bool},
@@ -34,8 +40,8 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::Float8E4M3, "float8_e4m3fn", kE4M3, 24, Kind::Floating, 1, 4, 448, DType::Float,
      Encoding::NoInfinity},
     {DType::Float8E5M2, "float8_e5m2", "Float8E5M2", 23, Kind::Floating, 1, 3, 57344, DType::Float},
-    {DType::Float8E8M0, "float8_e8m0fnu", "Float8E8M0", 44, Kind::Floating, 1, 1, 0x1p127,
-     DType::Float, Encoding::PowersOfTwo},
+    {DType::Float8E8M0, "float8_e8m0fnu", kE8M0, 44, Kind::Floating, 1, 1, 0x1p127, DType::Float,
+     Encoding::PowersOfTwo},
 };
 static_assert(hasEveryRow<kDTypes, &DTypeInfo::dtype>());
 

@@ -62,6 +62,16 @@ def test_only_the_backward_that_reads_an_overwritten_tensor_raises(device):
         logged.sum().backward()
 
 
+def test_a_multiply_add_of_dynamos_is_fused(device):
+    from torch._inductor.inductor_prims import fma
+
+    inputs = [random(9, 8, device=device, dtype=torch.bfloat16, grad=False) for _ in range(3)]
+    with assert_fused(launches=1):
+        actual = compiled(lambda a, b, c: fma(a, b, c).sin())(*inputs)
+    a, b, c = (x.float() for x in inputs)
+    torch.testing.assert_close(actual, (a * b + c).sin().bfloat16())
+
+
 def test_statistics_that_are_replaced_and_then_updated(device):
     def function(x, mean, variance):
         mean.data, variance.data = torch.ones_like(mean), torch.ones_like(variance)
@@ -74,6 +84,7 @@ def test_statistics_that_are_replaced_and_then_updated(device):
     torch.testing.assert_close((actual, ours), (function(x, *eagers), eagers))
 
 
+@pytest.mark.filterwarnings("ignore:.*forward-mode tangent")
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_call_that_runs_in_eager_keeps_the_callers_mask(checkpointed, device):
     def attend(x, scores):
@@ -88,8 +99,9 @@ def test_a_call_that_runs_in_eager_keeps_the_callers_mask(checkpointed, device):
     x, tangent, scores = (random(1, 2, 16, 16, device=device) for _ in range(3))
     with forward_ad.dual_level(), torch.no_grad():
         dual = forward_ad.make_dual(x, tangent)
-        with pytest.warns(UserWarning, match="forward-mode tangent"):
-            actual = compiled(function)(dual, scores)
+        launches = torch_fuser.stats().launches
+        actual = torch.compile(function, backend="fuser")(dual, scores)
+        assert torch_fuser.stats().launches == launches
         torch.testing.assert_close(*map(forward_ad.unpack_dual, (actual, function(dual, scores))))
 
 

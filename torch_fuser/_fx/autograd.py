@@ -46,8 +46,13 @@ from torch_fuser._progress import showing_progress
 Finisher = Callable[[FusedGraph, GraphModule, str], BoxedFunction]
 
 
-def compile_graph(fused: FusedGraph, owner: GraphModule, options: Options) -> BoxedFunction:
-    return Recipe.of_graph(fused.graph, owner, options).build()
+def compile_graph(
+    fused: FusedGraph,
+    owner: GraphModule,
+    options: Options,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> BoxedFunction:
+    return Recipe.of_graph(fused.graph, owner, options).build(meanwhile=meanwhile)
 
 
 class _PassError(Exception):

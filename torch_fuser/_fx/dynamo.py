@@ -10,9 +10,8 @@ from torch._dynamo.utils import flatten_graph_inputs
 from torch.fx import GraphModule
 
 from torch_fuser._artifacts import carry_entries
-from torch_fuser._fx.autograd import Compilation
+from torch_fuser._fx.autograd import Compilation, compile_graph
 from torch_fuser._fx.execute.check_passes import History
-from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.execute.regions import FusedGraph
 from torch_fuser._fx.graph.fusibility import device_refusal
 from torch_fuser._fx.guards import guard_calls, integers_fit
@@ -67,10 +66,9 @@ def compile_dynamo_graph(
         return CudaGraphs()
 
     def finish(fused: FusedGraph, owner: GraphModule, kind: str) -> Any:
-        recipe = Recipe.of_graph(fused.graph, owner, options)
         if not (options.cuda_graphs and torch.cuda.is_available()):
-            return recipe.build()
-        run = recipe.build(meanwhile=cuda_graphs)
+            return compile_graph(fused, owner, options)
+        run = compile_graph(fused, owner, options, meanwhile=cuda_graphs)
         return cuda_graphs().wrap(run, owner, kind)
 
     def compile_flat(flat: torch.nn.Module, values: Sequence[Any]) -> Any:

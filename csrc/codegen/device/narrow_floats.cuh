@@ -80,18 +80,19 @@ FUSER_DEVICE uint32_t overflowedCode(float value) {
 }
 
 // The nearest power of two, or of two the greater. The sign is dropped, and overflow gives NaN.
+template <class S>
 FUSER_DEVICE uint32_t exponentCode(float value) {
   const uint32_t bits = bitCast<uint32_t>(value) & 0x7fffffffu;
   if (bits >= 0x7f800000u) return 0xff;
-  return bits == 0x400000 ? 0 : (bits + 0x400000) >> 23;  // 2^-127 is a subnormal float
+  return bits <= S::kLastOfLeastCode ? 0 : (bits + 0x400000) >> 23;
 }
 
 // Up to four floats as the low bytes of a word.
 template <class S, int Count>
 FUSER_DEVICE uint32_t packFloat8s(const float* values) {
   uint32_t word = 0;
-  if constexpr (kSame<S, Float8E8M0>) {
-    FUSER_UNROLL for (int i = 0; i < Count; ++i) word |= exponentCode(values[i]) << 8 * i;
+  if constexpr (kIsE8M0<S>) {
+    FUSER_UNROLL for (int i = 0; i < Count; ++i) word |= exponentCode<S>(values[i]) << 8 * i;
   } else {
     FUSER_UNROLL for (int i = 0; i < Count; i += 2) {
       word |= saturatedPair<S>(values[i], Count > 1 ? values[i + 1] : 0) << 8 * i;
@@ -112,7 +113,7 @@ FUSER_DEVICE uint32_t packFloat8s(const float* values) {
 template <class S>
 FUSER_DEVICE float unpackFloat8(uint32_t word, int byte) {
   const uint32_t code = word >> 8 * byte & 0xff, sign = word << (24 - 8 * byte) & 0x80000000u;
-  if constexpr (kSame<S, Float8E8M0>) {
+  if constexpr (kIsE8M0<S>) {
     return bitCast<float>(code << 23 | (code == 0 || code == 0xff ? 0x400000 : 0));
   } else if constexpr (kSame<S, Float8E5M2>) {
     const float value = unpackHalf(static_cast<uint16_t>(code << 8));

@@ -39,7 +39,11 @@ struct Float8E5M2 {
   uint8_t bits;
 };
 struct Float8E8M0 {
+  static constexpr uint32_t kLastOfLeastCode = 0x400000;  // the bits of 2^-127, a subnormal float
   uint8_t bits;
+};
+struct NearestFloat8E8M0 : Float8E8M0 {
+  static constexpr uint32_t kLastOfLeastCode = 0x5fffff;
 };
 
 template <class A, class B>
@@ -50,8 +54,10 @@ constexpr bool kSame<A, A> = true;
 template <class S>
 constexpr bool kKeepsNanBits = kSame<S, WithNanBits<Half>> || kSame<S, WithNanBits<BFloat16>>;
 template <class S>
-constexpr bool kIsFloat8 = kSame<S, Float8E4M3> || kSame<S, SaturatingFloat8E4M3> ||
-                           kSame<S, Float8E5M2> || kSame<S, Float8E8M0>;
+constexpr bool kIsE8M0 = kSame<S, Float8E8M0> || kSame<S, NearestFloat8E8M0>;
+template <class S>
+constexpr bool kIsFloat8 =
+    kSame<S, Float8E4M3> || kSame<S, SaturatingFloat8E4M3> || kSame<S, Float8E5M2> || kIsE8M0<S>;
 template <class S>
 constexpr bool kIsNarrowFloat =
     kSame<S, Half> || kSame<S, BFloat16> || kKeepsNanBits<S> || kIsFloat8<S>;

@@ -6,6 +6,7 @@ import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import nn
+from torch.jit._script import script
 
 import torch_fuser
 from program_cases.common import agree, both, case, compare, leaf, raises
@@ -300,7 +301,7 @@ def training_after_calls_without_gradients(device, compile):
     """A graph that was optimized without gradients cannot give them later."""
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 2)).to(device)
     with torch_fuser.enabled():
-        scripted = torch.jit.script(model)
+        scripted = script(model)
         with torch.no_grad():
             for _ in range(3):
                 scripted(torch.randn(3, 4, device=device))
@@ -317,7 +318,7 @@ def autocast_rule_of_a_fused_op(device, compile):
 
     inputs = torch.randn(2, 4, 8, device=device), torch.randn(8, 8, device=device)
     with torch_fuser.enabled():
-        scripted = torch.jit.script(head)
+        scripted = script(head)
         with torch.autocast(device, torch.bfloat16):
             for call in range(4):
                 agree(scripted(*inputs), head(*inputs), f"call {call}, result", 3e-2)
@@ -332,7 +333,7 @@ def handwritten_norm_trained_for_several_steps(device, compile):
         return gain * centred * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt()
 
     with torch_fuser.enabled():
-        scripted = torch.jit.script(norm)
+        scripted = script(norm)
         for shapes in (((2, 6, 5), (1, 6, 1)), ((1, 6, 1), (3, 6, 4))):
             for _ in range(4):
                 compare(norm, scripted, *(leaf(*shape, device=device) for shape in shapes))

@@ -110,12 +110,18 @@ def _getitems(node: Node) -> list[Node]:
     return [] if is_tensor(node) else list(node.users)
 
 
+def _ours(target: Any) -> Function | None:
+    # Dynamo writes some in-place ops with it. It exists only once Inductor has been imported.
+    is_fma = isinstance(target, OpOverload) and target._schema.name == "prims::fma"
+    return (lambda a, b, c: a * b + c) if is_fma else _OURS.get(target)
+
+
 def decompose(rewriter: Rewriter) -> None:
     for node in rewriter.graph.nodes:
-        if node.target in _OURS and _is_candidate(node, rewriter):
+        if (function := _ours(node.target)) and _is_candidate(node, rewriter):
             named = zip(node.target._schema.arguments, node.args)
             args = [unrounded(arg) if each.name in _STATISTICS else arg for each, arg in named]
-            results = rewriter.call(node, _OURS[node.target], *args, **node.kwargs)
+            results = rewriter.call(node, function, *args, **node.kwargs)
             rewriter.replace(node, results)
     for node in rewriter.graph.nodes:
         if node.target in _stock() and _is_candidate(node, rewriter) and not takes_shortcut(node):

@@ -110,10 +110,18 @@ def is_written(node: Node) -> bool:
     return any(alias in written_operands(user) for user, alias in _uses(node))
 
 
+def replaces_data(op: Any) -> bool:
+    """Whether it is `x.data = y`, for which newer releases have an op of its own."""
+    return isinstance(op, OpOverload) and op._schema.name in (
+        "aten::set_",
+        "aten::shallow_copy_data_",
+    )
+
+
 def _keeps_operands(node: Node) -> bool:
     """`x.data = y` does, and so may another library's op that writes, such as accumulate_grad_."""
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-        return node.target.overloadpacket is aten.set_ or not is_pytorchs_or_ours(node)
+        return replaces_data(node.target) or not is_pytorchs_or_ours(node)
     return node.op == "output" or _is_unknown(node)
 
 

@@ -21,6 +21,7 @@ from torch_fuser._fx.graph.buffers import (
     has_effects,
     is_wait,
     is_written,
+    replaces_data,
     written_operands,
 )
 from torch_fuser._fx.graph.fusibility import is_fusible
@@ -74,7 +75,7 @@ def describe_interface(graph: Graph) -> dict[str, str]:
     inputs = graph.find_nodes(op="placeholder")
     named = {f"input {index}": node for index, node in enumerate(inputs)}
     named |= {f"result {i}": n for i, n in enumerate(tree_leaves(graph.output_node().args))}
-    adopting = graph.find_nodes(op="call_function", target=aten.set_.source_Tensor)
+    adopting = [node for node in graph.nodes if replaces_data(node.target) and len(node.args) == 2]
     named |= {f"assigned value {index}": node.args[1] for index, node in enumerate(adopting)}
     named = {name: n for name, n in named.items() if isinstance(n, Node) and tensors_of(n)}
     facts = {name: describe(node) for name, node in named.items()}

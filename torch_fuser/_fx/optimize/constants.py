@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_fuser._fx.graph.buffers import written_arguments
+from torch_fuser._fx.graph.buffers import replaces_data, written_arguments
 from torch_fuser._fx.optimize.bodies import Bodies, body_of, parameters_of
 
 _PURE_MODULES = ("torch", "_operator", "torch.functional", "torch.nn.functional", "torch._C._nn")
@@ -63,7 +63,7 @@ class _OnlyReads(TorchDispatchMode):
         return any(tensor.untyped_storage() in self._storages for tensor in _tensors(values))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = isinstance(op, OpOverload) and op.overloadpacket is not torch.ops.aten.set_
+        is_plain = isinstance(op, OpOverload) and not replaces_data(op)
         if self.watches(written_arguments(op, args, kwargs or {}) if is_plain else (args, kwargs)):
             raise _NotConstantError
         return op(*args, **(kwargs or {}))
