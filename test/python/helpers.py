@@ -24,6 +24,7 @@ class _UnfusedOps(logging.Handler):
         (r"(add|b|badd)?b?mm_?|mv|dot|add_product", "matmul"),
         (r"convolution.*", "convolution"),
         (r"scaled_dot_product.*", "attention"),
+        (r"shallow_copy_data_", "set_"),
     )
 
     def __init__(self):

@@ -104,7 +104,8 @@ class Reference:
         scale = None if exact else max(map(largest, floats), default=0.0)
         if scale and _is_float(eager) and eager.dtype == torch.float64:
             # The reference is then no more precise than the kernel, and may add up in one chain.
-            scale *= max(1, floats[0].numel() / max(eager.numel(), 1) / 64)
+            sums = 1 if "batch_norm" in call.op else max(eager.numel(), 1)
+            scale *= max(1, floats[0].numel() / sums / 64)
         self.values[number] = Value(eager, self._versions(wide, eager, scale), exact)
 
     def _evaluate(self, call, operands):
