@@ -89,6 +89,21 @@ def _raises_uncompiled(error, module, habits, device):
     return False
 
 
+def _hooks_spoil_eager(label, module, habits, device, epsilon):
+    """Whether saved-tensor hooks change that gradient with no backend of ours, as the guide says."""
+    if "gradient" not in label or habits.isdisjoint(SAVED_TENSOR_HOOKS):
+        return False
+
+    def gradient(habits):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        compile = functools.partial(torch.compile, backend="eager")
+        return Caller(habits, device).run(module, compile).get(label)
+
+    plain = gradient(habits - _EDITS - SAVED_TENSOR_HOOKS.keys())
+    return _difference(gradient(habits), plain, plain, epsilon) is not None
+
+
 def find_failure(program, device, backend="fuser"):
     """What differs from eager, or None. An edit of a saved tensor may be refused instead."""
     torch._dynamo.reset()
@@ -132,6 +147,8 @@ def find_failure(program, device, backend="fuser"):
         raise InvalidError
     for label, value in expected.items():
         if fault := _difference(seen.get(label), value, exact.get(label), epsilon):
+            if _hooks_spoil_eager(label, module, habits, device, epsilon):
+                raise InvalidError
             return f"{label}: {fault}"
     return None
 
