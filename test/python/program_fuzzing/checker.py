@@ -90,7 +90,7 @@ def _raises_uncompiled(error, module, habits, device):
 
 
 def _hooks_spoil_eager(label, module, habits, device, epsilon):
-    """Whether saved-tensor hooks change that gradient with no backend of ours, as the guide says."""
+    """Whether saved-tensor hooks change that gradient with no backend of ours."""
     if "gradient" not in label or habits.isdisjoint(SAVED_TENSOR_HOOKS):
         return False
 
