@@ -157,13 +157,20 @@ class Flattener {
     return builder_.add(std::move(value));
   }
 
-  // A gathered index without a check is in range only where the axes that it comes from are.
+  // A gathered index without a check is in range only where the axes that it comes from are, and
+  // the earlier gathered indices.
   Indices withUncheckedAxes(Indices at) const {
     AxisSet axes = 0;
+    int last = -1;
     for (const auto& [symbol, index] : valueOfSymbol_) {
       const FlatValue& value = flat_.values[index];
       const auto uses = [&, &part = symbol](const Expr& each) { return dependsOn(each, part); };
-      if (value.op.kind != OpKind::CheckIndex && std::ranges::any_of(at, uses)) axes |= value.axes;
+      if (value.op.kind == OpKind::CheckIndex || std::ranges::none_of(at, uses)) continue;
+      axes |= value.axes;
+      last = std::max(last, index);
+    }
+    for (const auto& [symbol, index] : valueOfSymbol_) {
+      if (index < last) at.push_back(symbol);
     }
     for (const int axis : members(axes)) at.push_back(flat_.axes[axis]);
     return at;

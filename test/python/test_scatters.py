@@ -256,3 +256,13 @@ def test_rows_of_a_small_table_are_looked_up_again_rather_than_saved(device):
     saved = saved_tensors(compiled(messages), *inputs)
     assert [tensor.shape for tensor in saved].count((300, 32)) == 1  # the product
     assert_like_eager(messages, inputs, unfused=["matmul"])
+
+
+def test_an_index_made_from_a_gathered_one_keeps_its_mask(device):
+    def function(x, rows):
+        return F.pad(x[torch.arange(2, device=device) * 3], (0, 0, 0, 2))[rows] * 2
+
+    x, rows = torch.randn(4, 16, device=device), torch.tensor([3, 1, 2, 0], device=device)
+    with assert_fused():
+        actual = torch.compile(function, backend="fuser")(x, rows)
+    assert torch.equal(actual, function(x, rows))
