@@ -59,9 +59,8 @@ class ModelJob(Job):
         result: Result = {"first_step_s": time.perf_counter() - start}
         if self.backend == "fuser":
             stats = torch_fuser.stats()
-            faults = ["it fell back"] * bool(stats.fallbacks) + ["no fused kernel ran"] * (
-                not stats.launches
-            )
+            faults = ["it fell back"] * bool(stats.fallbacks + stats.declined)
+            faults += ["no fused kernel ran"] * (not stats.launches)
             result |= {"compiles": stats.compiles, "launches": stats.launches, "faults": faults}
             result["graph_hits"] = stats.graph_hits
         return result
