@@ -5,13 +5,13 @@ python -m epilogue_fuzzing FIRST_SEED END
 
 import contextlib
 import random
-import sys
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from compiling import compiled, results_and_gradients
 from helpers import DEVICE, assert_accurate, assert_fused, assert_same_layout, to_float64
+from seed_range import run_seeds
 
 import torch_fuser
 from torch_fuser._fx.execute import large_products
@@ -135,12 +135,4 @@ def check_seed(seed):
 
 
 if __name__ == "__main__":
-    failures = taken = 0
-    for number in range(int(sys.argv[1]), int(sys.argv[2])):
-        try:
-            taken += check_seed(number) > 0
-        except AssertionError as failure:
-            failures += 1
-            print(str(failure)[:600], flush=True)
-    print(f"{failures} failed, and {taken} ran a large matmul")
-    sys.exit(failures > 0)
+    run_seeds(check_seed, "ran a large matmul")

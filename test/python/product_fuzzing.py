@@ -6,11 +6,11 @@ python -m product_fuzzing FIRST_SEED END
 import contextlib
 import math
 import random
-import sys
 
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_accurate, assert_fused, assert_same_layout, to_float64
+from seed_range import run_seeds
 
 from benchmarks.workloads import rms_norm, rotate_half
 from torch_fuser._library import native
@@ -213,12 +213,4 @@ def check_seed(seed):
 
 
 if __name__ == "__main__":
-    failures = 0
-    for number in range(int(sys.argv[1]), int(sys.argv[2])):
-        try:
-            check_seed(number)
-        except AssertionError as failure:
-            failures += 1
-            print(str(failure)[:600], flush=True)
-    print(f"{failures} failed")
-    sys.exit(failures > 0)
+    run_seeds(check_seed)

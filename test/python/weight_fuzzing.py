@@ -4,11 +4,11 @@ python -m weight_fuzzing FIRST_SEED END
 """
 
 import random
-import sys
 
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_fused
+from seed_range import run_seeds
 
 _ROWS = 24
 # Each with the type in memory, and the weights in an element.
@@ -88,12 +88,4 @@ def check_seed(seed):
 
 
 if __name__ == "__main__":
-    failures = 0
-    for number in range(int(sys.argv[1]), int(sys.argv[2])):
-        try:
-            check_seed(number)
-        except AssertionError as failure:
-            failures += 1
-            print(number, str(failure)[:900], flush=True)
-    print(f"{failures} failed")
-    sys.exit(failures > 0)
+    run_seeds(check_seed)

@@ -90,9 +90,8 @@ def _compile(module: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     compiled: list[Any] = []
 
     def keep(graph: GraphModule, inputs: list[Any], **settings: Any) -> Any:
-        settings["static_input_idxs"] = list(
-            range(len(inputs))
-        )  # whose alignment it takes on trust
+        # Inductor takes the alignment of static inputs on trust.
+        settings["static_input_idxs"] = list(range(len(inputs)))
         compiled.append(compile_fx_inner(graph, inputs, **settings))
         return compiled[0]
 
