@@ -47,6 +47,7 @@ constexpr MathInfo kTable[] = {
     {Math::Lgamma, "lgamma", 1, 100},
     {Math::Digamma, "digamma", 1, 150, false, "special.cuh"},
     {Math::Trigamma, "trigamma", 1, 120, false, "special.cuh"},
+    {Math::Zeta, "zeta", 2, 900, false, "special.cuh"},
     {Math::BesselI0, "besselI0", 1, 50, false, "special.cuh"},
     {Math::BesselI1, "besselI1", 1, 50, false, "special.cuh"},
     {Math::ScaledBesselI0, "scaledBesselI0", 1, 60, false, "special.cuh"},

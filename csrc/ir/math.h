@@ -49,6 +49,7 @@ enum class Math : uint8_t {
   Lgamma,
   Digamma,
   Trigamma,
+  Zeta,  // Hurwitz's, of an exponent and an offset
   BesselI0,
   BesselI1,
   ScaledBesselI0,  // these two are times exp(-|x|)

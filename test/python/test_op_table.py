@@ -32,8 +32,7 @@ view, resize, indexing and factory, except for `tril`, `triu`, `diff`, `arange` 
 reflection or replication. Any other op on float8, and any promotion of it, is left to PyTorch.
 
 A program cannot name `one_hot` without `num_classes`, `dropout` in training (see `fuser.dropout`),
-`polygamma` of an order above 1, `view.dtype` to bool, `searchsorted` with a sorter, or `index_put`
-with `accumulate`, which the FX passes spell out in other ops.
+`view.dtype` to bool, or `index_put` with `accumulate`, which the FX passes spell out in other ops.
 
 | Left to PyTorch | Why |
 |---|---|

@@ -65,13 +65,7 @@ LEFT_TO_PYTORCH = {
         "norm" in call.name and not call.args[0].numel()
     ),
 }
-REFUSALS = (
-    "needs train=False",
-    "needs num_classes",
-    "only the orders 0 and 1",
-    "cannot accumulate",
-    "takes no sorter",
-)
+REFUSALS = ("needs train=False", "needs num_classes", "cannot accumulate")
 
 # Where eager on a CPU differs from eager on a GPU, which kernels follow.
 STATISTICS_DIFFER = ("native_layer_norm.", "native_batch_norm.", "_native_batch_norm_legit")

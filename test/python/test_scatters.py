@@ -150,6 +150,12 @@ def test_searches(right, device):
     assert_like_eager(function, [x, bounds.sort().values])
 
 
+def test_a_search_through_a_sorter(device):
+    x, bounds = whole_numbers(3, 40, device=device), whole_numbers(3, 21, device=device)
+    inputs = [x, bounds, bounds.argsort()]
+    assert_like_eager(lambda x, bounds, order: torch.searchsorted(bounds, x, sorter=order), inputs)
+
+
 def test_grid_sample(device):
     x, grid = random(2, 3, 5, 6, device=device, grad=False), torch.randn(2, 4, 7, 2, device=device)
     assert_like_eager(lambda x, grid: F.grid_sample(x, grid, align_corners=False), [x, grid])

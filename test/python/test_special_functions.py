@@ -7,8 +7,6 @@ import torch
 from compiling import assert_like_eager
 from helpers import assert_fused
 
-import torch_fuser
-
 NAMES = ["erfinv", "special_erfcx", "i0", "special_i0e", "special_i1", "special_i1e", "digamma"]
 
 
@@ -54,9 +52,21 @@ def test_forward_and_backward_fuse(name, dtype, device):
     assert_like_eager(lambda x: getattr(torch.ops.aten, name)(x) * 2, [x])
 
 
-def test_higher_orders_of_polygamma_stay_in_pytorch():
-    def function(x):
-        return sum(torch.polygamma(order, x) for order in range(3))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("order", [2, 3, 4, 9, 20])
+def test_higher_orders_of_polygamma(order, dtype, device):
+    x = points("polygamma", device).to(dtype)
+    # Below zero, the terms of an odd power cancel, and eager takes a step for each unit.
+    x = x[(x > (-100 if order % 2 else -0.4)) & (x < 1e3) | x.isnan() | (x == -1)]
+    program = f"fuser 1\n%x = tensor\n%y = aten.polygamma.default({order}, %x)\nreturn %y"
+    with assert_fused(1):
+        (actual,) = torch.ops.fuser.run(program, [x], [])
+    exact, eps = torch.polygamma(order, x.double()), torch.finfo(dtype).eps
+    is_normal = ~(exact.abs() < 1e-10)  # or a term would be subnormal
+    expected = exact.to(dtype)[is_normal]
+    torch.testing.assert_close(actual[is_normal], expected, rtol=64 * eps, atol=0, equal_nan=True)
 
-    report = torch_fuser.explain(function, torch.empty(4096, device="meta"))
-    assert ["orders 0 and 1" in item.reason for item in report.unfused] == [True]
+
+def test_polygamma_trains_fused(device):
+    x = (torch.rand(5, 40, device=device) + 0.5).requires_grad_()
+    assert_like_eager(lambda x: torch.polygamma(1, x) + torch.polygamma(2, x), [x])

@@ -78,3 +78,27 @@ FUSER_DEVICE T trigamma(T x) {
   const T sine = sin(T(kPi) * x);
   return T(kPi * kPi) / (sine * sine) - sum;
 }
+
+// The sum of (q + k)^-s over k from 0 on. The Euler-Maclaurin formula gives all but its first
+// terms.
+template <class T>
+FUSER_DEVICE T zeta(T s, T q) {
+  if (s == 1) return infinity<T>();
+  if (s < 1) return nan<T>();
+  if (q <= 0 && q == floor(q)) return infinity<T>();
+  if (q <= 0 && s != floor(s)) return nan<T>();
+  T sum = 0;
+  FUSER_NO_UNROLL for (int k = 0; k < 10 || q < 10; ++k, q += 1) sum += pow(q, -s);
+  // B(2k) / (2k)!, each over the one before
+  const T ratios[] = {T(1.0 / 12),     T(-1.0 / 60),        T(-1.0 / 42),
+                      T(-1.0 / 40),    T(-5.0 / 198),       T(-691.0 / 27300),
+                      T(-35.0 / 1382), T(-3617.0 / 142800), T(-219335.0 / 8659098)};
+  const T first = pow(q, -s);
+  T term = first * s / q;
+  sum += first * q / (s - 1) + first / 2;
+  FUSER_UNROLL for (int k = 0; k < 9; ++k) {
+    sum += term *= ratios[k];
+    term *= (s + (2 * k + 1)) / q * ((s + (2 * k + 2)) / q);
+  }
+  return sum;
+}

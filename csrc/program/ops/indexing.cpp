@@ -98,16 +98,22 @@ void searchSorted(OpCall& call) {
   const std::string side = call.text(4);
   FUSER_SUPPORTED(side.empty() || side == "right" || (side == "left" && !call.flag(3)),
                   "the side is not valid");
-  search(call, call.tensor(0), call.tensor(1), call.flag(3) || side == "right");
+  ProgramValue bounds = call.tensor(0);
+  if (call.has(5)) {
+    const ProgramValue sorter = call.tensor(5);
+    FUSER_SUPPORTED(sorter.dtype() == DType::Int64 && bounds.rank() > 0 &&
+                        std::ranges::equal(
+                            sorter.shape(), bounds.shape(),
+                            [&](const Expr& a, const Expr& b) { return call.sizes.isEqual(a, b); }),
+                    "the sorter does not fit the sequence");
+    bounds = {take(bounds.tensor, selectElements(call, bounds.tensor, bounds.rank() - 1, sorter))};
+  }
+  search(call, bounds, call.tensor(1), call.flag(3) || side == "right");
 }
 
 void bucketize(OpCall& call) {
   FUSER_SUPPORTED(call.tensor(1).rank() == 1, "the boundaries are not a vector");
   search(call, call.tensor(1), call.tensor(0), call.flag(3));
-}
-
-const char* refuseSorter(const std::vector<Operand>& operands) {
-  return operands[5].isNone() ? nullptr : "takes no sorter";
 }
 
 void oneHot(OpCall& call) {
@@ -210,7 +216,7 @@ void addIndexingOps(OpTable& t) {
   t.add("index.Tensor", "self, indices", advancedIndex);
   t.add("searchsorted.Tensor",
         "sorted_sequence, self, out_int32=False, right=False, side=None, sorter=None",
-        {.refusal = refuseSorter, .takesFloat8 = false}, searchSorted);
+        {.takesFloat8 = false}, searchSorted);
   t.add("bucketize.Tensor", "self, boundaries, out_int32=False, right=False",
         {.takesFloat8 = false}, bucketize);
   t.add("one_hot", "self, num_classes=-1", {.refusal = refuseUnknownClasses}, oneHot);

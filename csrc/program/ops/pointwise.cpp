@@ -133,14 +133,14 @@ Term logit(Args x) {
   return compute(Math::Log, {p / (1 - p)});
 }
 
-const char* refuseHigherOrders(const std::vector<Operand>& operands) {
-  const auto* order = operands[0].as<int64_t>();
-  return order && (*order == 0 || *order == 1) ? nullptr : "takes only the orders 0 and 1";
-}
-
 void polygamma(OpCall& call) {
   const Elementwise x(call, {1}, kToFloat);
-  x.yield(compute(call.pinnedInteger(0) == 0 ? Math::Digamma : Math::Trigamma, {x[1]}));
+  const int64_t order = call.pinnedInteger(0);
+  FUSER_SUPPORTED(order >= 0, "the order is negative");
+  if (order < 2) return x.yield(compute(order == 0 ? Math::Digamma : Math::Trigamma, {x[1]}));
+  const double exponent = static_cast<double>(order) + 1;
+  const double factorial = std::tgamma(exponent);
+  x.yield(compute(Math::Zeta, {exponent, x[1]}) * (order % 2 == 0 ? -factorial : factorial));
 }
 
 Term nanToNumber(Args x) {
@@ -265,7 +265,7 @@ void addFunctions(OpTable& t) {
   unary(t, "special_i1", kToFloat, ofOne(Math::BesselI1));
   unary(t, "special_i0e", kToFloat, ofOne(Math::ScaledBesselI0));
   unary(t, "special_i1e", kToFloat, ofOne(Math::ScaledBesselI1));
-  t.add("polygamma", "n, self", {.refusal = refuseHigherOrders}, polygamma);
+  t.add("polygamma", "n, self", polygamma);
   unary(t, "exp", kToFloat, [](Args x) { return x.exponential(x[0]); });
   unary(t, "tanh", kToFloat, [](Args x) { return x.tanh(x[0]); });
   unary(t, "sigmoid", kToFloat, [](Args x) { return x.sigmoid(x[0]); });
