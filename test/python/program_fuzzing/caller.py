@@ -61,7 +61,8 @@ class Caller:
     def _inputs(self, state):
         batch = 2 + self.step * ("growing batch" in self.habits)
         x, z = self._random(batch, 4, 16), self._random(batch, 4, 16)
-        x = _transposed_copy(x) if "transposed input" in self.habits else x
+        # If a leaf is a view, eager loses the gradient of its own views once it is edited.
+        x = _transposed_copy(x).detach() if "transposed input" in self.habits else x
         z = x if "one tensor twice" in self.habits else z
         inputs = state | {"x": x.requires_grad_(), "z": z.requires_grad_()}
         for name, count in (("codes", 4), ("target", 16)):
