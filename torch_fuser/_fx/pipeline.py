@@ -34,9 +34,10 @@ from torch_fuser._fx.execute.custom_ops import (
 from torch_fuser._fx.execute.inductor_ops import leave_flex_gradients
 from torch_fuser._fx.execute.large_products import take_large_products
 from torch_fuser._fx.execute.lists import batch_lists
-from torch_fuser._fx.execute.mutation import restore_writes
+from torch_fuser._fx.execute.mutation import restore_writes, scatter_into_matmuls
 from torch_fuser._fx.execute.regions import FusedGraph, fuse_regions
 from torch_fuser._fx.execute.waits import delay_waits
+from torch_fuser._fx.execute.weight_casts import list_weight_casts, widen_products
 from torch_fuser._fx.graph.buffers import written_operands
 from torch_fuser._fx.graph.contract import Pass, Verifier, describe_interface, require_same
 from torch_fuser._fx.graph.nodes import tensors_of
@@ -103,8 +104,11 @@ REWRITES = [
 # After these the graph is no longer functional.
 WRITES = [
     Pass(write_in_place),
+    Pass(widen_products),
+    Pass(list_weight_casts),
     Pass(batch_lists),
     Pass(restore_writes),
+    Pass(scatter_into_matmuls),
     Pass(leave_flex_gradients),
     Pass(accumulate_in_place),
     Pass(delay_waits),

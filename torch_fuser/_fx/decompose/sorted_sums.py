@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torch_fuser._fx.graph.fusibility import refusal
-from torch_fuser._fx.graph.nodes import argument, aten, numel, value
+from torch_fuser._fx.graph.nodes import argument, aten, is_tensor, layout_of, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, inverse, shifted, upcast
 
 # For the pairs (sum, whether a run starts within it).
@@ -39,9 +39,32 @@ def _add_rows(base: Tensor, index: Tensor, rows: Tensor, skipped: int = -1) -> T
     return base.index_add(0, keys, downcast(sums.masked_fill(~ends, -0.0), base.dtype))
 
 
-def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int) -> Tensor:
+def _embedding_backward(
+    grad: Tensor, index: Tensor, rows: int, padding: int, base: Tensor | None = None
+) -> Tensor:
     width = grad.shape[-1]
-    return _add_rows(grad.new_zeros(rows, width), index.flatten(), grad.reshape(-1, width), padding)
+    base = grad.new_zeros(rows, width) if base is None else base
+    return _add_rows(base, index.flatten(), grad.reshape(-1, width), padding)
+
+
+def _other_gradient(gradient: Node) -> Node | None:
+    """What a table's gradient is only added to, as a tied head's is."""
+    users = list(gradient.users)
+    if len(users) != 1 or users[0].target is not aten.add.Tensor or users[0].kwargs:
+        return None
+    terms = users[0].all_input_nodes
+    kinds = {(x.dtype, x.device, layout_of(x)) for x in map(value, terms) if isinstance(x, Tensor)}
+    if len(terms) != 2 or len(kinds) != 1 or not all(map(is_tensor, terms)):
+        return None
+    return terms[terms[0] is gradient]
+
+
+def _rewrite_embedding(rewriter: Rewriter, node: Node, operands: list[Any]) -> None:
+    if (other := _other_gradient(node)) is None:
+        return rewriter.replace(node, rewriter.call(node, _embedding_backward, *operands))
+    (total,) = node.users
+    rewriter.replace(total, rewriter.call(total, _embedding_backward, *operands, other))
+    rewriter.graph.erase_node(node)
 
 
 def _accumulate(base: Tensor, indices: list[Any], values: Tensor) -> Tensor:
@@ -99,6 +122,6 @@ def rewrite_sorted_sums(rewriter: Rewriter) -> None:
         if node.target is aten.embedding_dense_backward.default and _is_plain(node, rewriter):
             *operands, scales_by_frequency = node.args
             if not scales_by_frequency and _has_few_rows([value(operands[2])]):
-                rewriter.replace(node, rewriter.call(node, _embedding_backward, *operands))
+                _rewrite_embedding(rewriter, node, operands)
         elif is_put and _is_plain(node, rewriter) and _can_accumulate(node):
             rewriter.replace(node, rewriter.call(node, _accumulate, *node.args[:3]))

@@ -8,16 +8,19 @@ copy_(cache, new)
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from torch_fuser._fx.graph.buffers import accesses, aliases, is_input, is_written
 from torch_fuser._fx.graph.fusibility import SMALL_PRODUCT, is_fusible
-from torch_fuser._fx.graph.nodes import argument, aten, is_view, value
+from torch_fuser._fx.graph.nodes import argument, aten, base_of, is_view, layout_of, numel, value
 from torch_fuser._fx.graph.rewrite import Rewriter, erase_unused
 from torch_fuser._options import Options
 
 WRITTEN_TO = "written_to"  # in the meta of a scatter into an input, if it still has readers
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.mul.Scalar)
+_MATMULS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
 _VIEW_OF_SCATTER = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
@@ -90,15 +93,18 @@ def _can_update_in_place(write: Node, updates: list[Node], position: dict[Node, 
     return not is_returned and value(updates[-1]).stride() == value(write.args[0]).stride()
 
 
-def _kernel_updates_in_place(write: Node, updates: list[Node], options: Options) -> bool:
-    """A region does, for a lone scatter into a tensor that it reads in no other way."""
-    update, destination = updates[0], write.all_input_nodes[0]
-    if len(updates) > 1 or update.target not in _IN_PLACE or not is_fusible(update, options):
+def _is_kernels_scatter(update: Node, options: Options) -> bool:
+    if update.target not in _IN_PLACE or not is_fusible(update, options):
         return False
     if update.target is aten.index_put.default and not _is_plain_put(update):
         return False
-    has_atomics = value(update).is_floating_point() or value(update).element_size() >= 4
-    return has_atomics and set(accesses(destination)) == {update, write}
+    return bool(value(update).is_floating_point() or value(update).element_size() >= 4)  # atomics
+
+
+def _kernel_updates_in_place(write: Node, updates: list[Node], options: Options) -> bool:
+    """A region does, for a lone scatter into a tensor that it reads in no other way."""
+    is_alone = len(updates) == 1 and set(accesses(write.all_input_nodes[0])) == {updates[0], write}
+    return is_alone and _is_kernels_scatter(updates[0], options)
 
 
 def _is_plain_put(node: Node) -> bool:
@@ -168,3 +174,25 @@ def restore_writes(rewriter: Rewriter) -> None:
         write.replace_all_uses_with(destination)
     if writes:
         erase_unused(graph)
+
+
+def scatter_into_matmuls(rewriter: Rewriter) -> None:
+    """A scatter copies its base, but not if that is cuBLAS's result and has no other reader."""
+    graph, options = rewriter.graph, rewriter.options
+    for update in () if options.keeps_autograd else list(graph.nodes):
+        if not _is_kernels_scatter(update, options):
+            continue
+        base, *others = tree_leaves((update.args, update.kwargs))
+        product = base_of(base)
+        if (
+            product.target in _MATMULS
+            and not is_fusible(product, options)
+            and accesses(product) == [update]
+            and not any(other in aliases(product) for other in others)
+            and layout_of(value(base)) == layout_of(value(update))
+            and statically_known_true(value(base).storage_offset() == 0)
+            and 2 * numel(value(base)) > numel(value(product))
+        ):
+            update.replace_all_uses_with(base)
+            with graph.inserting_after(update):
+                _call(graph, aten.copy_.default, (base, update))
