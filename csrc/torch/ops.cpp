@@ -95,15 +95,23 @@ std::vector<at::Tensor> runEachExample(const ProgramCall& call) {
     level = levelOf(tensor);
     size = batched->value().size(batched->bdims().back().dim());
   }
-  if (size == 0 || !call.written.empty()) return declineCall(call);
+  const auto isOfLevel = [&](const at::Tensor& tensor) { return levelOf(tensor) == level; };
+  if (size == 0 || !std::ranges::all_of(call.written, isOfLevel)) return declineCall(call);
 
+  static const c10::OperatorHandle runInPlace =
+      c10::Dispatcher::singleton().findSchemaOrThrow("fuser::run_", "");
   std::vector<std::vector<at::Tensor>> columns(call.cached->program->outputs.size());
   for (int64_t index = 0; index < size; ++index) {
-    std::vector<at::Tensor> example = call.tensors.vec();
-    for (at::Tensor& tensor : example) {
-      if (levelOf(tensor) == level) tensor = at::_remove_batch_dim(tensor, level, size, 0)[index];
-    }
-    const std::vector<at::Tensor> results = dispatchRun(call.cached->text, example, call.scalars);
+    const auto example = [&](at::TensorList batch) {
+      std::vector<at::Tensor> tensors = batch.vec();
+      for (at::Tensor& tensor : tensors) {
+        if (isOfLevel(tensor)) tensor = at::_remove_batch_dim(tensor, level, size, 0)[index];
+      }
+      return tensors;
+    };
+    Stack stack = {call.cached->text, example(call.written), example(call.tensors), call.scalars};
+    runInPlace.callBoxed(stack);
+    const std::vector<at::Tensor> results = stack.front().toTensorVector();
     for (int i = 0; i < count(results); ++i) columns[i].push_back(results[i]);
   }
   std::vector<at::Tensor> results;

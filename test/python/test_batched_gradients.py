@@ -38,6 +38,23 @@ def test_the_older_vmap_runs_kernels_on_each_example(device):
     torch.testing.assert_close(found, nested(scale)(x, w))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_each_example_is_written_to_by_itself(device):
+    program = (
+        "fuser 1\n%x = written tensor\n%y = tensor\n%z = aten.add.Tensor(%x, %y)\nwrite %x = %z"
+    )
+
+    def add(x, y):
+        torch.ops.fuser.run_(program, [x], [y], [])
+        return x
+
+    x, y = torch.randn(2, 8, 3, device=device)
+    expected = x + y
+    with assert_fused(3), expect_declined(0):
+        torch._vmap_internals._vmap(add, in_dims=1)(x, y)
+    assert torch.equal(x, expected)
+
+
 def test_vmap_is_counted_and_gives_the_order_asked_for(device):
     x, w = torch.randn(3, 4, 8, device=device), torch.randn(8, device=device)
     with expect_declined(1):
