@@ -1,10 +1,13 @@
 """What autocast adds to a training step: a cast of each weight, and one of each gradient."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import assert_like_eager, random
-from helpers import DEVICE
+from compiling import assert_like_eager, compiled, random
+from helpers import DEVICE, assert_fused
+from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
 from torch_fuser._fx.execute import weight_casts
@@ -31,7 +34,7 @@ def tied(ids, table):
 
 
 def operands(device, widths=(8, 24, 16, 40, 8, 16)):
-    weights = [random(n, k, device=device, grad=False) / 4 for k, n in zip(widths, widths[1:])]
+    weights = [random(n, k, device=device, grad=False) / 4 for k, n in pairwise(widths)]
     return [torch.randn(40, widths[0], device=device), *(w.requires_grad_() for w in weights)]
 
 
@@ -54,6 +57,29 @@ def test_one_kernel_casts_every_weight_and_none_their_gradients(device):
     function, inputs = autocast(layers), operands(device)
     assert [len(lone_casts(function, inputs, phase)) for phase in ("forward", "backward")] == [1, 0]
     assert_like_eager(function, inputs, unfused=["matmul"])
+
+
+@pytest.mark.usefixtures("wide_products")
+def test_backward_casts_them_again_from_any_strides(device):
+    function = autocast(lambda *inputs: checkpoint(layers, *inputs, use_reentrant=False))
+    fused = compiled(function)
+
+    def transposing(*inputs):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
+            return fused(*inputs)
+
+    assert_like_eager(function, operands(device), transposing, unfused=["matmul"])
+
+
+@pytest.mark.usefixtures("wide_products")
+def test_a_batch_of_gradients(device):
+    ids, table = torch.randint(5, (6,), device=device), random(40, 32, device=device)
+    batch = torch.randn(3, 6, 40, device=device, dtype=BF16)
+    with assert_fused(unfused=["matmul"]):
+        logits = compiled(autocast(tied))(ids, table)
+        (together,) = torch.autograd.grad(logits, table, batch, True, is_grads_batched=True)
+        apart = [torch.autograd.grad(logits, table, each, True)[0] for each in batch]
+    torch.testing.assert_close(together, torch.stack(apart))
 
 
 def test_gradients_still_round_where_that_can_be_seen(device):

@@ -1,6 +1,7 @@
 """Spares autocast a kernel for each weight that it converts, and one for each gradient."""
 
 from torch import bfloat16, float32
+from torch._functorch.partitioners import _is_tangent
 from torch.fx import Node
 
 from torch_fuser._fx.chunks.accumulate import has_wide_products
@@ -29,7 +30,8 @@ def _is_lone_cast(node: Node, options: Options) -> bool:
         return False
     (source,) = node.all_input_nodes
     others = (reader for reader in readers(source) if reader is not node)
-    return source.op == "placeholder" and not any(is_fusible(each, options) for each in others)
+    is_given = source.op == "placeholder" and not _is_tangent(source)  # which may come as a batch
+    return is_given and not any(is_fusible(each, options) for each in others)
 
 
 def list_weight_casts(rewriter: Rewriter) -> None:
