@@ -148,6 +148,8 @@ class Printer {
         return out_.line("startNextKernel();");
       case Kind::WaitForPreviousKernel:
         return out_.line("waitForPreviousKernel();");
+      case Kind::Multiply:
+        return out_.line("next.multiply();");
     }
   }
 
@@ -455,8 +457,10 @@ PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& nam
 }
 
 PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy) {
+  const std::string head = str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    ");
   return Printer(kernel, runBy)
-      .print(str("FUSER_DEVICE void ", name, "(\n    uint32_t block,\n    "));
+      .print(runBy == RunBy::Warp ? str("template <class Sums>\n", head, "Sums& next,\n    ")
+                                  : head);
 }
 
 std::string kernelHead(const std::string& name, int threads, int minimumBlocks) {

@@ -21,8 +21,8 @@ struct PrintedKernel {
 PrintedKernel printKernel(const KernelIr& kernel, const std::string& name, int minimumBlocks);
 // The same as a device function, for a kernel that chooses its arguments. It ignores the grid.
 PrintedKernel printDeviceFunction(const KernelIr& kernel, const std::string& name);
-// The same as a device function, which first takes the number of its block along x. If that block
-// has 32 threads, any warp can run it.
+// The same as a device function, which first takes the number of its block along x. An epilogue's
+// block has 32 threads, so any warp can run it, and it also takes the sums of the next tile.
 enum class RunBy : uint8_t { Block, Warp };
 PrintedKernel printPart(const KernelIr& kernel, const std::string& name, RunBy runBy);
 // Up to the first parameter.

@@ -74,7 +74,7 @@ void overlapWithNeighbours(KernelIr& kernel, bool startsNextLate) {
   kernel.isDependent = true;
   // A cache that the kernel before writes to cannot be loaded yet, but L2 is always up to date.
   const auto isLate = [](const Tensor& load) { return load.isReadOnce && !isSteadyLoad(&load); };
-  Statement prefetches{.kind = Kind::If, .body = prefetchesOf(kernel, isLate)};
+  Statement prefetches{.kind = Kind::If, .body = prefetchesOf(*kernel.fusion, kernel.body, isLate)};
   rotateLoads(kernel);
   Statements& body = kernel.body;
   const auto wait = body.insert(std::ranges::stable_partition(body, mayBeEarly).begin(),

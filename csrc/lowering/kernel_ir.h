@@ -47,7 +47,8 @@ struct Statement {
     Barrier,
     ClusterWait,
     StartNextKernel,
-    WaitForPreviousKernel
+    WaitForPreviousKernel,
+    Multiply  // one step along K of the mainloop that runs this epilogue
   };
   enum class Unroll : uint8_t { Never, Some, Always };
 

@@ -50,17 +50,18 @@ Statements prefetching(const Statements& statements, const Tensors& needed, cons
 
 }  // namespace
 
-Statements prefetchesOf(const KernelIr& kernel, const std::function<bool(const Tensor&)>& wanted) {
+Statements prefetchesOf(const Fusion& fusion, const Statements& statements,
+                        const std::function<bool(const Tensor&)>& wanted) {
   Tensors loads;
   Tensors needed;
-  for (const Tensor* tensor : kernel.fusion->sorted()) {
+  for (const Tensor* tensor : fusion.sorted()) {
     Tensors more = needed;
     const auto add = [&](const Tensor* operand) { return addEarly(operand, more); };
     if (!wanted(*tensor) || !std::ranges::all_of(tensor->operands, add)) continue;
     needed = std::move(more);
     loads.push_back(tensor);
   }
-  return prefetching(kernel.body, needed, loads);
+  return prefetching(statements, needed, loads);
 }
 
 }  // namespace fuser

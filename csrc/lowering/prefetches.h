@@ -10,7 +10,7 @@ namespace fuser {
 
 // For the vectors of each wanted load whose addresses and masks come from steady buffers alone,
 // in the first iteration of each loop that is not unrolled.
-std::vector<Statement> prefetchesOf(const KernelIr& kernel,
+std::vector<Statement> prefetchesOf(const Fusion& fusion, const std::vector<Statement>& statements,
                                     const std::function<bool(const Tensor&)>& wanted);
 
 }  // namespace fuser

@@ -2,6 +2,7 @@
 // candidate and asks the schedulers), lowering, the printer, NVRTC.
 #include "codegen/printer.h"
 #include "id_model/validator.h"
+#include "lowering/deferred_epilogue.h"
 #include "lowering/dependent_launch.h"
 #include "lowering/lower.h"
 #include "passes/passes.h"
@@ -42,6 +43,8 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
   if (debugEnabled("validate")) validateGraphs(fusion);
   KernelIr lowered = lower(fusion, device);
   if (scheduled.isDependent) overlapWithNeighbours(lowered, scheduled.startsNextLate);
+  if (scheduled.mainloop && scheduled.mainloop->defers)
+    interleaveWithMainloop(lowered, indexOf(scheduled.buffers, scheduled.mainloop->staged));
   PrintedKernel printed = isAlone              ? printKernel(lowered, name, scheduled.minimumBlocks)
                           : scheduled.mainloop ? printPart(lowered, name, RunBy::Warp)
                                                : printPart(lowered, name, RunBy::Block);

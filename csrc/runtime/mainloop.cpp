@@ -38,7 +38,7 @@ class Wrapper {
     const std::string mainloop =
         str("Matmul<", type_, ", ", mainloop_.b.size(), ", ", flag(mainloop_.a.isAlongK), ", ",
             flag(mainloop_.b[0].isAlongK), ", ", flag(!mainloop_.biases.empty()), ", ",
-            mainloop_.pieces, ">");
+            flag(mainloop_.defers), ">");
     std::vector<std::string> parameters = buffers_;
     appendAll(parameters, sizes_);
     appendAll(parameters, rest_);
@@ -49,7 +49,8 @@ class Wrapper {
             ";\nstatic_assert(Mainloop::kSharedBytes == ", Mainloop::kSharedBytes, ");\n\n",
             kernelHead(name, Mainloop::kThreads, 1), join(parameters, ",\n    "),
             ") {\n  Mainloop::run(", operands, ", [=](uint32_t block, const ", type_,
-            "* half) {\n    ", source.name, "(block, ", join(passed_), ");\n  });\n}\n");
+            "* half, Mainloop::Sums& next) {\n    ", source.name, "(block, next, ", join(passed_),
+            ");\n  });\n}\n");
     source.name = name;
     source.threadsX = Mainloop::kThreads;
     source.clusterBlocks = 2;

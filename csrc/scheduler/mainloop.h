@@ -44,7 +44,7 @@ struct Mainloop {
   Expr clusters;
   int counter = 0;  // the buffer that counts the tiles taken
   int staged = 0;   // the one that stands for shared memory in the epilogue, and is never allocated
-  int pieces = 1;   // calls of the epilogue for each half
+  bool defers = false;  // the epilogue, into the next tile's steps along K
 };
 
 }  // namespace fuser

@@ -163,8 +163,8 @@ def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
     explain(lambda x, weight: F.mish(F.linear(x, weight)), meta(16384, 768), meta(3072, 768))
     (sass,) = [each for each in disassemble(tmp_path / "cache") if "HGMMA" in each]
-    # The fence, the wait for the step before, and the wait at the tile's end.
-    assert (sass.count("HGMMA"), sass.count("WARPGROUP.")) == (4, 3)
+    # In the epilogue and after it, a fence and a wait for the step before. And one at the end.
+    assert (sass.count("HGMMA"), sass.count("WARPGROUP.")) == (2 * 4, 2 * 2 + 1)
 
 
 @pytest.mark.parametrize(

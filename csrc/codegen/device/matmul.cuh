@@ -17,13 +17,13 @@ struct MatmulOperands {
   uint32_t m, n, k;
 };
 
-// The epilogue is called `Pieces` times for each half. With more than one, those calls are deferred
-// to the next tile's steps along K, where they run beside the tensor cores.
-template <class S, int Products, bool AIsAlongK, bool BIsAlongK, bool HasBias, int Pieces>
+// With `Defers`, a tile's epilogue runs beside the tensor cores: it starts the next tile's steps
+// along K itself, between its pieces.
+template <class S, int Products, bool AIsAlongK, bool BIsAlongK, bool HasBias, bool Defers>
 class Matmul {
  public:
-  // `epilogue(block, half)` gets a half as [16][kStagedStride]. Blocks count the pieces of each
-  // half, then the halves along n, then the rows in groups of 16.
+  // `epilogue(block, half, next)` gets a half as [16][kStagedStride]. Blocks count the halves
+  // along n, then the rows in groups of 16.
   template <class Epilogue>
   static FUSER_DEVICE void run(const MatmulOperands<S>& operands, Epilogue epilogue) {
     if (threadIdx.x < kAnnounced) {
@@ -54,7 +54,6 @@ class Matmul {
   // The producer is never more than kStages + 1 tiles ahead of any warp of the cluster.
   static constexpr uint32_t kAnnounced = 8;
   static constexpr uint32_t kNoTile = ~0u;  // a tile is its row times 2^16, plus its column
-  static constexpr bool kDefers = Pieces > 1;
 
   struct Stage {
     char a[2][kBoxBytes];
@@ -175,11 +174,35 @@ class Matmul {
     }
   };
 
+ public:
+  // A warp's rows of the tile that the tensor cores are at.
+  struct Sums {
+    uint32_t warp, step = 0, k = 0, end = 0;
+    float values[128] = {};
+
+    // Starts the next step along K, if there is one, and waits for the one before.
+    FUSER_DEVICE void multiply() {
+      if (k >= end) return;
+      const Stage& stage = shared().stages[step % kStages];
+      mbarrierWait(shared().full + step % kStages, step / kStages % 2);
+      wgmmaFence();
+      FUSER_UNROLL for (int part = 0; part < 4; ++part) {
+        wgmma<kIsHalf<S>, AIsAlongK, BIsAlongK>(
+            values, describe<AIsAlongK>(stage.a[warp / 4], part),
+            describe<BIsAlongK>(stage.b[0], part), k > 0 || part > 0);
+      }
+      wgmmaCommit();
+      if (k > 0) release(step - 1);
+      ++step;
+      k += 64;
+    }
+  };
+
+ private:
   // A warp's rows of a finished tile: one half in shared memory, and the other in registers.
   class Finished {
    public:
     FUSER_DEVICE explicit Finished(uint32_t warp) : warp_(warp) {}
-    FUSER_DEVICE bool hasPieces() const { return piece_ < pieces_; }
 
     // As in cuBLAS, the bias comes before the rounding: it may cancel most of the product.
     FUSER_DEVICE void take(const float (&sums)[128], const Bias& bias,
@@ -196,15 +219,20 @@ class Matmul {
       }
       const uint32_t halves = (2 * operands.n + kTileColumns - 1) / kTileColumns;
       const uint32_t rowGroup = firstRow(tile) / 16 + warp_, half = (tile & 0xffff) * 2;
-      firstBlock_ = (rowGroup * halves + half) * Pieces;
-      piece_ = 0;
-      pieces_ = 16 * rowGroup >= operands.m ? 0 : half + 1 < halves ? 2 * Pieces : Pieces;
+      firstBlock_ = rowGroup * halves + half;
+      halves_ = 16 * rowGroup >= operands.m ? 0 : half + 1 < halves ? 2 : 1;
+      isWhole_ = 16 * (rowGroup | 3) < operands.m;
     }
 
+    // Whether all the warps of the warpgroup have rows, and so take the same way to a wgmma.
+    FUSER_DEVICE bool isWhole() const { return isWhole_; }
+
     template <class Epilogue>
-    FUSER_DEVICE void runPiece(Epilogue epilogue) {
-      if (piece_ == Pieces) showHeld();
-      epilogue(firstBlock_ + piece_++, shared().halves[warp_][0]);
+    FUSER_DEVICE void run(Epilogue epilogue, Sums& next) {
+      FUSER_NO_UNROLL for (uint32_t half = 0; half < halves_; ++half) {
+        if (half == 1) showHeld();
+        epilogue(firstBlock_ + half, shared().halves[warp_][0], next);
+      }
     }
 
    private:
@@ -217,43 +245,34 @@ class Matmul {
 
     const uint32_t warp_;
     uint32_t held_[32] = {};
-    uint32_t firstBlock_ = 0, piece_ = 0, pieces_ = 0;
+    uint32_t firstBlock_ = 0, halves_ = 0;
+    bool isWhole_ = false;
   };
 
   template <class Epilogue>
   static FUSER_DEVICE void consume(const MatmulOperands<S>& operands, uint32_t warp,
                                    Epilogue epilogue) {
-    float sums[128] = {};
+    Sums sums{warp};
     Finished finished(warp);
-    uint32_t step = 0;
     FUSER_NO_UNROLL for (uint32_t count = 0;; ++count) {
       const uint32_t tile = uniform(receiveTile(count));
       const uint32_t end = tile == kNoTile ? 0 : operands.k;
       const Bias bias(operands, tile);
-      FUSER_NO_UNROLL for (uint32_t k = 0; k < end || (kDefers && finished.hasPieces()); k += 64) {
-        if (k < end) {
-          const Stage& stage = shared().stages[step % kStages];
-          mbarrierWait(shared().full + step % kStages, step / kStages % 2);
-          wgmmaFence();
-          FUSER_UNROLL for (int part = 0; part < 4; ++part) {
-            wgmma<kIsHalf<S>, AIsAlongK, BIsAlongK>(
-                sums, describe<AIsAlongK>(stage.a[warp / 4], part),
-                describe<BIsAlongK>(stage.b[0], part), k > 0 || part > 0);
-          }
-          wgmmaCommit();
-          if (k > 0) release(step - 1);
-          ++step;
-        }
-        if (kDefers && finished.hasPieces()) finished.runPiece(epilogue);
+      sums.k = 0;
+      if constexpr (Defers) {
+        sums.end = finished.isWhole() ? end : 0;
+        finished.run(epilogue, sums);
       }
-      wgmmaWait(sums);
+      sums.end = end;
+      FUSER_NO_UNROLL while (sums.k < end) sums.multiply();
+      wgmmaWait(sums.values);
       if (tile == kNoTile) return;
-      release(step - 1);
-      finished.take(sums, bias, operands, tile);
-      if constexpr (!kDefers) {
-        FUSER_NO_UNROLL while (finished.hasPieces()) finished.runPiece(epilogue);
+      release(sums.step - 1);
+      finished.take(sums.values, bias, operands, tile);
+      if constexpr (!Defers) {
+        finished.run(epilogue, sums);
         // Or the compiler would keep the old sums, and the epilogue could not use their registers.
-        FUSER_UNROLL for (float& sum : sums) sum = 0;
+        FUSER_UNROLL for (float& sum : sums.values) sum = 0;
       }
     }
   }

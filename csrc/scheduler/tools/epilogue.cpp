@@ -1,4 +1,4 @@
-// The epilogue is a kernel whose blocks are warps. Each takes a piece of 16 rows of a half tile,
+// The epilogue is a kernel whose blocks are warps. Each takes 16 rows of a half tile,
 // which it loads like any input. A lane takes one vector of several rows.
 #include "scheduler/tools/epilogue.h"
 
@@ -9,8 +9,9 @@
 namespace fuser {
 namespace {
 
-constexpr int kDeferredPieces = 4;               // so that each fits beside one step along K
-constexpr int64_t kLoadedBytes = 256;            // that a lane asks for at once
+constexpr int kDeferredPieces = 4;     // of a half, so that each fits beside its steps along K
+constexpr int64_t kDeferredBytes = 6;  // loaded for an element, which must fit beside the next sums
+constexpr int64_t kLoadedBytes = 256;  // that a lane asks for at once
 constexpr int64_t kUnrolledInstructions = 1024;  // NVRTC's time grows with them
 
 int64_t widthOf(const FlatFusion& flat) {
@@ -29,9 +30,7 @@ class EpilogueRewriter {
   EpilogueRewriter(const FlatFusion& old, const Epilogue& epilogue, Mainloop mainloop)
       : old_(old), epilogue_(epilogue), mainloop_(std::move(mainloop)), flat_{old.source} {
     measure();
-    // Deferred, nothing is kept from piece to piece, and a load would keep the tensor cores
-    // waiting.
-    mainloop_.pieces = reduces_ || loadedBytes_ > 0 ? 1 : kDeferredPieces;
+    mainloop_.defers = loadedBytes_ <= kDeferredBytes;
     mainloop_.staged = count(old.source->buffers);
     old.source->buffers.push_back({.type = mainloop_.dtype,
                                    .sizes = {Mainloop::kStagedRows * Mainloop::kStagedStride},
@@ -93,25 +92,23 @@ class EpilogueRewriter {
     const int64_t width = widthOf(old_);
     const int64_t vector = vectorOf(reduces_);
     const int64_t across = rowsAtOnce(old_, reduces_);
-    const int64_t pieceRows = Mainloop::kStagedRows / mainloop_.pieces;
-    int64_t unroll = pieceRows / across;
+    const int64_t rows = Mainloop::kStagedRows / across;  // of a lane
+    int64_t unroll = mainloop_.defers ? rows / kDeferredPieces : rows;
     while (unroll > 1 && (unroll * vector * loadedBytes_ > kLoadedBytes ||
                           unroll * vector * instructions_ > kUnrolledInstructions)) {
       unroll /= 2;
     }
     const Expr halves = ceilDiv(mainloop_.n, width);
-    block_ = addAxis(flat_, "block",
-                     ceilDiv(mainloop_.m, Mainloop::kStagedRows) * halves * mainloop_.pieces);
+    block_ = addAxis(flat_, "block", ceilDiv(mainloop_.m, Mainloop::kStagedRows) * halves);
     lane_ = addAxis(flat_, "lane", kWarpSize);
-    step_ = addAxis(flat_, "step", pieceRows / across / unroll);
+    step_ = addAxis(flat_, "step", rows / unroll);
     unrolled_ = addAxis(flat_, "unrolled", unroll);
     vector_ = addRun(flat_, "vector", old_, epilogue_.columns, vector);
 
-    const Expr rowGroup = block_ / mainloop_.pieces / halves;
-    const Expr half = block_ / mainloop_.pieces % halves;
+    const Expr rowGroup = block_ / halves;
+    const Expr half = block_ % halves;
     const Expr laneRow = lane_ / (width / vector);
-    const Expr row =
-        block_ % mainloop_.pieces * pieceRows + (step_ * unroll + unrolled_) * across + laneRow;
+    const Expr row = (step_ * unroll + unrolled_) * across + laneRow;
     const Expr column = lane_ % (width / vector) * vector + vector_.index;
     isRow_ = copies_.place(epilogue_.rows, rowGroup * Mainloop::kStagedRows + row);
     copies_.place(epilogue_.columns, half * width + column);
