@@ -133,9 +133,10 @@ def _jobs(flags: argparse.Namespace, caches: str) -> tuple[list[ModelJob], list[
             first.append(
                 ModelJob(name, contender.label, environment, contender.backend, flags.small)
             )
-            if contender.label == "fuser" and (flags.second or flags.check):
+            backend, checks = contender.label, flags.check and contender.label == "fuser"
+            if checks or (flags.second and backend in ("fuser", "inductor")):
                 second.append(
-                    CheckJob(name, "fuser again", environment, "fuser", flags.small, flags.check)
+                    CheckJob(name, f"{backend} again", environment, backend, flags.small, checks)
                 )
     return first, second
 
@@ -184,8 +185,8 @@ def _print_means(results: dict[str, dict[str, Result]]) -> None:
 def main() -> None:
     parser = common.new_parser(__doc__, workers=1)
     add = parser.add_argument
-    add("--second", action="store_true", help="repeat the fuser's first step in a second process")
-    add("--check", action="store_true", help="that, and check the loss and gradients against eager")
+    add("--second", action="store_true", help="repeat each first step in a second process")
+    add("--check", action="store_true", help="there, check our loss and gradients against eager")
     add(
         "--profile", type=int, nargs="?", const=15, default=0, help="list this many slowest kernels"
     )
