@@ -6,10 +6,10 @@ python -m benchmarks.losses
 import argparse
 import gc
 import os
+import statistics
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch import Tensor
 
 import torch_fuser
 from benchmarks import common
-from benchmarks.workers import Job
+from benchmarks.workers import Job, Result
 from torch_fuser._inspect import measure
 
 
@@ -51,6 +51,7 @@ WAYS: dict[str, Callable[[Loss], Loss]] = {
     "op": lambda _: torch_fuser.ops.linear_cross_entropy,
     "inductor": lambda loss: common.compiled(loss, "inductor"),
 }
+_SLOTS = 4
 _MOST_DISTANCE = 0.01  # a few roundings of bfloat16
 
 
@@ -71,21 +72,25 @@ def _step(name: str, way: str) -> Callable[[], list[Tensor]]:
     return step
 
 
-def _measure(step: Callable[[], list[Tensor]], expected: list[Tensor]) -> dict[str, Any]:
+def _check(step: Callable[[], list[Tensor]], expected: list[Tensor]) -> Result:
     """The first way leaves its results in `expected`."""
-    device = common.find_device()
-    found = [result.float().cpu() for result in step()]
+    found = [result.float() for result in step()]
     expected += [] if expected else found
     distance = max(((a - b).norm() / b.norm()).item() for a, b in zip(found, expected))
-    peak = 0
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        peak = torch.cuda.max_memory_allocated() - before
-    timing = measure.wall_time([step], device, seconds=2 if device.type == "cuda" else 0.01)
+    peak = measure.peak_bytes(step) if torch.cuda.is_available() else 0
     faults = [] if distance <= _MOST_DISTANCE else [f"it is {distance:.2g} from the whole loss"]
-    return {"ms": timing.median / 1e3, "peak_bytes": peak, "distance": distance, "faults": faults}
+    return {"peak_bytes": peak, "distance": distance, "faults": faults}
+
+
+def _measure(jobs: list[Job]) -> None:
+    """The ways take turns, since a GPU that multiplies slows down as it warms up."""
+    steps, expected = [_step(job.name, job.label) for job in jobs], list[Tensor]()
+    for job, step in zip(jobs, steps):
+        job.result = _check(step, expected)
+    device, seconds = common.find_device(), 0.5 if torch.cuda.is_available() else 0.01
+    slots = [[measure.wall_time([step], device, seconds) for step in steps] for _ in range(_SLOTS)]
+    for job, timings in zip(jobs, zip(*slots)):
+        job.result["ms"] = statistics.median(timing.median for timing in timings) / 1e3
 
 
 def main() -> None:
@@ -104,13 +109,13 @@ def main() -> None:
         for way in ways
         if way != "op" or CASES[name][0] is cross_entropy
     ]
-    record, expected = common.Record(jobs, flags.json), []
-    for job in jobs:
-        expected = [] if job.label == "whole" else expected
+    record = common.Record(jobs, flags.json)
+    for name in names:
+        its_jobs = [job for job in jobs if job.name == name]
         try:
-            job.result = _measure(_step(job.name, job.label), expected)
+            _measure(its_jobs)
         except Exception:
-            job.result = {"failure": traceback.format_exc()}
+            its_jobs[0].result = {"failure": traceback.format_exc()}
         record.save()
         torch.compiler.reset()
         gc.collect()
