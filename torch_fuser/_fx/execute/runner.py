@@ -30,6 +30,7 @@ from torch_fuser._fx.graph.nodes import (
     is_view,
     value,
 )
+from torch_fuser._fx.optimize.unaligned import IN_PHASES, MM_IN_PHASES
 from torch_fuser._library import native
 from torch_fuser._options import Options
 
@@ -76,7 +77,7 @@ def _operator_name(node: Node) -> tuple[str, str] | None:
         is_integer = all(type(value(item)) in (int, torch.SymInt) for item in node.args)
         return (_INTEGER_OPS[node.target], "int") if is_integer else None
     if isinstance(node.target, OpOverload) and all(map(_is_plain, node.all_input_nodes)):
-        schema = node.target._schema
+        schema = (MM_IN_PHASES if IN_PHASES in node.meta else node.target)._schema
         is_flat = len(schema.returns) < 2 or not any("List" in str(r.type) for r in schema.returns)
         if is_flat and (_is_plain(node) or has_several_results(node) or not node.users):
             return schema.name, schema.overload_name

@@ -20,6 +20,7 @@ from torch_fuser._fx.graph.nodes import (
     value,
 )
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
+from torch_fuser._fx.optimize.unaligned import IN_PHASES, runs_in_phases
 from torch_fuser._options import Options
 
 _ALIGNMENT = 8  # elements of 16 bits; tensor cores want rows that start at multiples of 16 bytes
@@ -134,6 +135,8 @@ def _cropped_product(a: Tensor, b: Tensor, bias: Any, rows: int, columns: int) -
 
 def pad_products(rewriter: Rewriter) -> None:
     """Pads the sides of a large product to multiples of 8: GPT-2's head has 50,257 columns."""
+    products = rewriter.graph.find_nodes(op="call_function", target=aten.mm.default)
+    phased = set() if rewriter.options.keeps_autograd else set(filter(runs_in_phases, products))
     for node in () if rewriter.options.eager_rounding else rewriter.graph.nodes:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
@@ -144,6 +147,9 @@ def pad_products(rewriter: Rewriter) -> None:
         *bias, a, b = node.args
         sides = (*value(a).shape, value(b).shape[1])
         if min(map(hint, sides)) < MIN_PADDED_SIDE:
+            continue
+        if node in phased:
+            node.meta[IN_PHASES] = True
             continue
         m, k, n = (-side % _ALIGNMENT if isinstance(side, int) else 0 for side in sides)
         # Only a side along which some matrix is contiguous needs it.
