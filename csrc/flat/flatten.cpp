@@ -1,6 +1,7 @@
 #include "flat/flatten.h"
 
 #include <ranges>
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -312,7 +313,20 @@ class Flattener {
     const DType from = flat_.values[operand].type.dtype;
     const bool skipped = tensor.op.optional && !stored_.contains(&tensor);
     if (skipped || from == tensor.dtype() || computeType(from) == tensor.dtype()) return operand;
+    // Rounding it again would change nothing, and can crash ptxas.
+    if (isFloat8(tensor.dtype()) && choosesAmong(tensor.dtype(), flat_.values[operand])) {
+      float8Choices_.emplace(operand, tensor.dtype());
+      return operand;
+    }
     return builder_.add({.op = {.kind = OpKind::Cast}, .type = tensor.type, .operands = {operand}});
+  }
+
+  bool choosesAmong(DType dtype, const FlatValue& value) const {
+    const auto fits = [&](int branch) {
+      return flat_.values[branch].type == dtype || float8Choices_.contains({branch, dtype});
+    };
+    return value.op.kind == OpKind::Math && value.op.math == Math::Where &&
+           fits(value.operands[1]) && fits(value.operands[2]);
   }
 
   int reduction(const Tensor& tensor, const Indices& at, const std::vector<int>& operands) {
@@ -390,6 +404,7 @@ class Flattener {
   FlatFusion flat_;
   ValueBuilder builder_{flat_};
   std::unordered_set<const Tensor*> stored_;
+  std::set<std::pair<int, DType>> float8Choices_;
   int insideOrdered_ = 0;  // the scans and sorts that wait for their operands
   std::unordered_map<IndexedUse, int, IndexedUseHash> valueOfUse_;
   std::unordered_map<Expr, int> valueOfSymbol_;

@@ -186,6 +186,26 @@ def test_what_eager_refuses_is_refused(statement, device):
             assert_same_bits(torch.ops.fuser.run(program, [*inputs.values()], []), [expected])
 
 
+def test_a_choice_among_float8_is_not_rounded_again(device):
+    """ptxas crashed on a kernel that did."""
+
+    def function(x, y, mask):
+        chosen = torch.where(mask, x, torch.where(mask.flip(0), y, x.flip(0)))
+        return chosen, chosen.half(), chosen.view(torch.uint8) + 1
+
+    x = torch.arange(256, device=device).to(torch.uint8).view(E4M3)
+    inputs = x, x.view(torch.uint8).roll(3).view(E4M3), torch.rand(256, device=device) < 0.5
+    (kernel,) = torch_fuser.explain(function, *inputs).kernels
+    assert "roundTo<Float8" not in kernel.source
+    with assert_fused(1):
+        chosen, _, codes = compiled(function)(*inputs)
+    bits = [each.view(torch.uint8) for each in inputs[:2]]
+    expected = torch.where(
+        inputs[2], bits[0], torch.where(inputs[2].flip(0), bits[1], bits[0].flip(0))
+    )
+    assert_same_bits([chosen.view(torch.uint8), codes], [expected, expected + 1])
+
+
 def test_other_ops_on_float8_stay_in_pytorch_and_their_neighbours_fuse(device):
     def function(x):
         return ((x * 2).to(E4M3) == (x + 1).to(E4M3)).float() + x
