@@ -171,6 +171,7 @@ def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
     ("function", "inputs", "settings", "reason"),
     [
         (activation, (meta(2048, 768), meta(3072, 768)), {}, "a tenth of the GPU idle"),
+        (activation, (meta(1024, 1024), meta(4096, 1024)), {}, "one short wave"),
         (activation, (meta(16384, 32768), meta(3072, 32768)), {}, "too little beside"),
         (activation, (meta(16384, 772)[:, 4:], meta(3072, 768)), {}, "multiples of 16 bytes"),
         (activation, (meta(16384, 768), meta(3072, 768)), {"gpu": "sm_80"}, "only on Hopper"),

@@ -43,6 +43,8 @@ _SHORTEST_SIDE, _LONGEST_SIDE = 33, (1 << 22) - 1  # as in csrc/passes/large_pro
 LEAST_FILL = 0.9
 # The bytes saved for each element must take 3% of the time of its products, which we may lose.
 _DEPTH_PER_SAVED_BYTE = 3600
+# Up to here, one wave takes so little time that zeroing its counter costs what it saves.
+SHORT_DEPTH = 1024
 _SLICES = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 _POINTWISE = ("pointwise", "activation", "cast")
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -185,8 +187,11 @@ def _take(epilogues: list[_Epilogue], options: Options) -> None:
     saved_bytes = min(2 if each.stores_product else 4 for each in epilogues)
     if k > _DEPTH_PER_SAVED_BYTE * saved_bytes:
         raise _KeptError("its epilogue is too little beside its products")
-    if not _fills_gpu(m, n * len(epilogues), k, _matmul_clusters(a.device, options)):
+    columns, clusters = n * len(epilogues), _matmul_clusters(a.device, options)
+    if not _fills_gpu(m, columns, k, clusters):
         raise _KeptError(f"tiles of {_TILE} x {_TILE} would leave over a tenth of the GPU idle")
+    if k <= SHORT_DEPTH and hint(m) * columns <= clusters * _TILE**2:
+        raise _KeptError("it is one short wave of tiles, which cannot hide an epilogue")
     for each in epilogues:
         each.product.meta[LARGE_PRODUCT] = True
 
