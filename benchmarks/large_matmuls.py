@@ -132,15 +132,14 @@ def _slot(step: Callable[[], Any], seconds: float, held: int) -> float:
 def _measure(case: Case, ways: list[str], flags: argparse.Namespace) -> dict[str, Result]:
     function, arguments, keywords, leaves = case.build()
     steps: dict[str, Callable[[], Any]] = {}
-    results, expected = {}, None
+    results: dict[str, Result] = {}
+    expected = None
     for way in ways:
         backend, settings = WAYS[way]
         call = functools.partial(common.compiled(function, backend, **settings), *arguments)
         steps[way] = measure.Step(functools.partial(call, **keywords), leaves)
         torch.manual_seed(0)
-        start = time.perf_counter()
-        found = steps[way]()[-1].float().cpu()
-        results[way] = {"first_step_s": time.perf_counter() - start}
+        found, results[way] = steps[way]()[-1].float().cpu(), {}
         expected = found if expected is None else expected
         distance = ((found - expected).norm() / expected.norm()).item()
         if way == "on" and case.family != "models" and not distance <= _MOST_DISTANCE:
@@ -159,8 +158,8 @@ def _row(name: str, results: dict[str, Result]) -> dict[str, str]:
     on, off = results["on"], results["off"]
     row = {"case": name, "on, us": f"{on['us']:.0f}"}
     row |= {way: f"{each['us'] / on['us']:.3f}" for way, each in results.items() if way != "on"}
-    for key in ("peak_bytes", "first_step_s"):
-        row |= {key: f"{on[key] / off[key]:.2f}"} if key in on else {}
+    if "peak_bytes" in on:
+        row["memory"] = f"{on['peak_bytes'] / off['peak_bytes']:.2f}"
     return row
 
 
@@ -197,7 +196,7 @@ def main() -> None:
         torch.cuda.empty_cache()
 
     print(f"On {record.facts['device']}. Each way's time over that with the option on;")
-    print("then memory and the first step with the option on, over those with it off.\n")
+    print("then the memory with the option on, over that with it off.\n")
     print(measure.format_table(rows) if rows else "")
     record.finish()
 
