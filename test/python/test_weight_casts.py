@@ -127,3 +127,12 @@ def test_a_scatter_leaves_a_matmul_that_is_read_again_as_it_was(device):
 
     x, rows = (random(40, 40, device=device, grad=False) for _ in range(2))
     assert_like_eager(function, [x, torch.randperm(40, device=device), rows], unfused=["matmul"])
+
+
+def test_what_follows_a_scatter_into_a_matmul_sees_it(device):
+    def function(x, index, rows):
+        y = (x @ x.t()).index_add(0, index, rows).index_add(0, index.flip(0), rows.tanh())
+        return y, (y @ x).sin()
+
+    x, rows = (random(40, 40, device=device) for _ in range(2))
+    assert_like_eager(function, [x, torch.randperm(40, device=device), rows], unfused=["matmul"])

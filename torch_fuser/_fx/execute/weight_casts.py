@@ -54,14 +54,9 @@ def _widen(rewriter: Rewriter, product: Node) -> None:
         chain += chain[-1].users
     *chain, cast = chain
     old, new = value(chain[-1]), value(cast)
-    is_plain = (new.dtype, new.device, str(new.stride())) == (
-        float32,
-        old.device,
-        str(old.stride()),
-    )
-    if not (is_plain and is_fusible(cast, rewriter.options)):
-        return
-    if _is_only_stored(cast, rewriter.options):
+    only_widens = new.dtype == float32 and str(new.stride()) == str(old.stride())
+    options = rewriter.options
+    if only_widens and is_fusible(cast, options) and _is_only_stored(cast, options):
         product.target, product.args = aten.mm.dtype, (*product.args, float32)
         for node in chain:
             node.meta = node.meta | {"val": rewriter.evaluate(node)}
@@ -78,8 +73,7 @@ def widen_products(rewriter: Rewriter) -> None:
     if options.eager_rounding or options.keeps_autograd:
         return
     for node in rewriter.graph.find_nodes(op="call_function", target=aten.mm.default):
-        is_possible = value(node).dtype == bfloat16 and has_wide_products(
-            value(node).device, options
-        )
+        result = value(node)
+        is_possible = result.dtype == bfloat16 and has_wide_products(result.device, options)
         if is_possible and not (refusal(node, options) or is_fusible(node, options)):
             _widen(rewriter, node)
