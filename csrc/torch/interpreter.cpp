@@ -127,6 +127,8 @@ Interpreter::Interpreter(const Program& program, at::TensorList written, at::Ten
                          c10::ArrayRef<at::Scalar> scalars)
     : program_(program),
       lastReaders_(findLastReaders(program)),
+      reshapesForViews_(std::ranges::any_of(tensors, mayBeBatch) &&
+                        std::ranges::none_of(written, mayBeBatch)),
       values_(program.valueCount),
       fresh_(program.valueCount) {
   auto input = program_.tensors.begin();
@@ -282,6 +284,12 @@ torch::jit::Stack Interpreter::evaluate(const Program::Statement& statement) {
     const std::optional<IValue> source = convert(statement.operands[1], c10::TensorType::get());
     TORCH_CHECK(self && source, "fuser: ", name, " takes two tensors");
     return {at::empty_like(self->toTensor()).copy_(source->toTensor())};
+  }
+  if (reshapesForViews_ && (name == "aten.view.default" || name == "aten._unsafe_view.default")) {
+    const std::optional<IValue> self = convert(first, c10::TensorType::get());
+    const OpDefinition* reshape = OpTable::instance().find("aten.reshape.default");
+    if (self && mayBeBatch(self->toTensor()))
+      return call({.op = reshape, .operands = statement.operands});
   }
   if (name != "aten._grad_sum_to_size.default") return call(statement);
   const OpDefinition* plain = OpTable::instance().find("aten.sum_to_size.default");

@@ -48,6 +48,8 @@ class Interpreter {
 
   const Program& program_;
   const std::vector<int> lastReaders_;  // by value
+  // The results of a batch's ops have other strides than were traced. But a write needs its view.
+  const bool reshapesForViews_;
   std::vector<c10::IValue> values_;
   std::vector<bool> fresh_;  // by value: no input, and no result so far, shares its memory
   std::vector<std::pair<at::Tensor, at::Tensor>> writes_;  // destinations, and their sources

@@ -15,10 +15,14 @@ bool isPlain(const at::Tensor& tensor) {
   return (tensor.key_set() | kPlain) == kPlain;
 }
 
-at::Tensor copyInOrder(const at::Tensor& tensor, c10::IntArrayRef order, c10::ScalarType dtype) {
+bool mayBeBatch(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers(
       {DispatchKey::Batched, DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper});
-  if (!tensor.key_set().has_any(kWrappers)) {
+  return tensor.key_set().has_any(kWrappers);
+}
+
+at::Tensor copyInOrder(const at::Tensor& tensor, c10::IntArrayRef order, c10::ScalarType dtype) {
+  if (!mayBeBatch(tensor)) {
     return at::empty_permuted_symint(tensor.sym_sizes(), order, tensor.options().dtype(dtype))
         .copy_(tensor);
   }

@@ -9,6 +9,9 @@ namespace fuser {
 // negation stands between its memory and its values.
 bool isPlain(const at::Tensor& tensor);
 
+// Whether it may hide a batch axis, of either vmap.
+bool mayBeBatch(const at::Tensor& tensor);
+
 // A dense copy whose axes lie in memory in `order`, from the outermost.
 at::Tensor copyInOrder(const at::Tensor& tensor, c10::IntArrayRef order, c10::ScalarType dtype);
 

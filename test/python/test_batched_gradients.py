@@ -55,6 +55,26 @@ def test_each_example_is_written_to_by_itself(device):
     assert torch.equal(x, expected)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_batch_is_viewed_whatever_its_strides(device):
+    program = """fuser 1
+        %calls = written tensor
+        %x = tensor
+        %y = aten.neg.default(%x)
+        %flat = aten.view.default(%y, [-1])
+        %more = aten.add.Scalar(%calls, 1)
+        write %calls = %more
+        return %flat"""
+
+    def flatten(x):
+        return torch.ops.fuser.run_(program, [calls], [x], [])[0]
+
+    x, calls = torch.randn(4, 3, 8, device=device), torch.zeros((), device=device)
+    with expect_declined(1):
+        found = torch._vmap_internals._vmap(flatten, in_dims=1)(x)
+    assert torch.equal(found, -x.transpose(0, 1).flatten(1)) and calls == 1
+
+
 def test_vmap_is_counted_and_gives_the_order_asked_for(device):
     x, w = torch.randn(3, 4, 8, device=device), torch.randn(8, device=device)
     with expect_declined(1):
