@@ -1,5 +1,6 @@
 """Runs a program compiled, in eager and in float64, and says how the first differs."""
 
+import contextlib
 import functools
 import warnings
 
@@ -59,14 +60,17 @@ def _valid_habits(program, device):
         if not program.habits.isdisjoint(SAVED_TENSOR_HOOKS):  # a trace has none
             _in_eager(program, device, program.habits - _EDITS - SAVED_TENSOR_HOOKS.keys())
         plain = _in_eager(program, device, program.habits - _EDITS)
-        if "edit state through data" in program.habits:  # which autograd cannot notice
-            edited = _in_eager(program, device, program.habits - {"edit results", "edit inputs"})
-            tensors = [label for label, it in plain.items() if isinstance(it, torch.Tensor)]
-            if not all(torch.equal(plain[label], edited[label]) for label in tensors):
-                return program.habits - {"edit state through data"}
+        tensors = [label for label, it in plain.items() if isinstance(it, torch.Tensor)]
+        harmful = set()
+        # Autograd misses a write through `.data`, and drops a view's hooks when its base is edited.
+        for edit in sorted(program.habits & _EDITS):
+            with contextlib.suppress(RefusedError):
+                edited = _in_eager(program, device, program.habits - _EDITS | {edit})
+                if not all(torch.equal(plain[label], edited[label]) for label in tensors):
+                    harmful.add(edit)
     except Exception as error:
         raise InvalidError from error
-    return program.habits
+    return program.habits - harmful
 
 
 def _is_listed(error, habits):
@@ -78,8 +82,8 @@ def _is_listed(error, habits):
 
 
 def _raises_uncompiled(error, module, habits, device):
-    """Whether compiled autograd has the same error with no backend of ours, and a plain module."""
-    if "compiled autograd" not in habits:
+    """Whether compiled autograd or the hooks give the same error with no backend of ours."""
+    if habits.isdisjoint({"compiled autograd", *SAVED_TENSOR_HOOKS}):
         return False
     torch._dynamo.reset()
     try:
