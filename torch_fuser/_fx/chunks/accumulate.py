@@ -7,9 +7,9 @@ Until the partition is done, each is a call of a functional op of ours. PyTorch'
 import torch
 from torch import Tensor
 
+from torch_fuser._fx.graph.fusibility import has_wide_products
 from torch_fuser._fx.graph.nodes import HALF_DTYPES, aten, value
 from torch_fuser._fx.graph.rewrite import Rewriter, upcast
-from torch_fuser._options import Options
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -25,11 +25,6 @@ _library.define("_add_product(Tensor? total, Tensor a, Tensor b) -> Tensor")
 _library.impl("_add_product", _add_product, "CompositeExplicitAutograd")
 torch.library.register_fake("fuser::_add_product", _add_product, lib=_library)
 ADD_PRODUCT = torch.ops.fuser._add_product.default
-
-
-def has_wide_products(device: torch.device, options: Options) -> bool:
-    """Whether PyTorch can give the product of 16-bit matrices in float32."""
-    return device.type == "cuda" or bool(options.offline)
 
 
 def accumulate_in_place(rewriter: Rewriter) -> None:

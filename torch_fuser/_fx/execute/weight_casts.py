@@ -4,8 +4,7 @@ from torch import bfloat16, float32
 from torch._functorch.partitioners import _is_tangent
 from torch.fx import Node
 
-from torch_fuser._fx.chunks.accumulate import has_wide_products
-from torch_fuser._fx.graph.fusibility import family_of, is_fusible, refusal
+from torch_fuser._fx.graph.fusibility import family_of, has_wide_products, is_fusible, refusal
 from torch_fuser._fx.graph.nodes import aten, base_of, byte_size, readers, value
 from torch_fuser._fx.graph.rewrite import CONVERT, Rewriter
 from torch_fuser._options import Options

@@ -132,6 +132,11 @@ def device_refusal(device: torch.device, options: Options) -> str:
     return f"its tensors are on the {device.type} device"
 
 
+def has_wide_products(device: torch.device, options: Options) -> bool:
+    """Whether PyTorch can give the product of 16-bit matrices in float32."""
+    return device.type == "cuda" or bool(options.offline)
+
+
 def is_fusible(node: Node, options: Options) -> bool:
     if node.target is operator.getitem:
         return is_fusible(node.all_input_nodes[0], options)
