@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_fuser._fx.decompose.windows import pad_axis
-from torch_fuser._fx.graph.fusibility import is_fusible, refusal
+from torch_fuser._fx.graph.fusibility import has_wide_products, is_fusible, refusal
 from torch_fuser._fx.graph.nodes import (
     HALF_DTYPES,
     argument,
@@ -20,10 +20,9 @@ from torch_fuser._fx.graph.nodes import (
     value,
 )
 from torch_fuser._fx.graph.rewrite import Rewriter, downcast, upcast
-from torch_fuser._fx.optimize.unaligned import IN_PHASES, runs_in_phases
+from torch_fuser._fx.optimize.unaligned import ALIGNMENT, IN_PHASES, runs_in_phases
 from torch_fuser._options import Options
 
-_ALIGNMENT = 8  # elements of 16 bits; tensor cores want rows that start at multiples of 16 bytes
 # Padding copies the operands. That pays only if each of their elements is used many times.
 MIN_PADDED_SIDE = 256
 # Up to here, storing a 16-bit product in float32 costs the GPU less than it saves the host.
@@ -49,7 +48,7 @@ def _can_split_product(node: Node, options: Options) -> bool:
     if result.dtype not in HALF_DTYPES:
         return True
     # Only a GPU has the op with a float32 result, and it has no derivative.
-    is_possible = bool(result.is_cuda or options.offline) and not options.keeps_autograd
+    is_possible = has_wide_products(result.device, options) and not options.keeps_autograd
     return is_possible and numel(result) <= _MOST_WIDE_ELEMENTS
 
 
@@ -151,7 +150,7 @@ def pad_products(rewriter: Rewriter) -> None:
         if node in phased:
             node.meta[IN_PHASES] = True
             continue
-        m, k, n = (-side % _ALIGNMENT if isinstance(side, int) else 0 for side in sides)
+        m, k, n = (-side % ALIGNMENT if isinstance(side, int) else 0 for side in sides)
         # Only a side along which some matrix is contiguous needs it.
         m = m if _is_column_major(value(a)) else 0
         k = 0 if _is_column_major(value(a)) and not _is_column_major(value(b)) else k

@@ -9,7 +9,6 @@ two ends.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,22 +20,22 @@ from torch_fuser._fx.graph.nodes import aten, base_of, hint, numel, readers, val
 
 IN_PHASES = "in_phases"  # in the meta of an mm that runs as MM_IN_PHASES
 LEAST_ELEMENTS = 1 << 27  # whose copy takes longer than the small kernels for the ends
-_ALIGNMENT = 8  # elements
+ALIGNMENT = 8  # elements of 16 bits; tensor cores want rows that start at multiples of 16 bytes
 _END = 64  # columns, which hold all that lies outside any window
 # Each phase adds to the whole of a weight's gradient, which must cost less than the copy.
 _ROWS_PER_PHASE_AND_COLUMN = 2
 
 
 def _count_phases(length: int) -> int:
-    return _ALIGNMENT // math.gcd(length, _ALIGNMENT)
+    return ALIGNMENT // math.gcd(length, ALIGNMENT)
 
 
 class _Phases:
     """Those of a matrix with rows of that length."""
 
     def __init__(self, length: int, device: torch.device) -> None:
-        self.count, self.shift = _count_phases(length), -length % _ALIGNMENT
-        self.width = (length - (self.count - 1) * self.shift) // _ALIGNMENT * _ALIGNMENT
+        self.count, self.shift = _count_phases(length), -length % ALIGNMENT
+        self.width = (length - (self.count - 1) * self.shift) // ALIGNMENT * ALIGNMENT
         self.ends = torch.arange(-_END, _END, device=device) % length
 
     def rows(self, matrix: Tensor) -> Tensor:
@@ -95,8 +94,8 @@ def _choose(a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
         (_along_columns, k, m, n, a.t(), b),
     ]
     for function, rows, length, depth, *matrices in ways:
-        if isinstance(length, int) and isinstance(depth, int) and depth % _ALIGNMENT == 0:
-            is_odd = length % _ALIGNMENT and length > max(depth, 2 * _END)
+        if isinstance(length, int) and isinstance(depth, int) and depth % ALIGNMENT == 0:
+            is_odd = length % ALIGNMENT and length > max(depth, 2 * _END)
             is_whole = statically_known_true(rows % _count_phases(length) == 0)
             if is_odd and is_whole and all(each.is_contiguous() for each in matrices):
                 return function
@@ -116,22 +115,19 @@ _library.impl("_mm_in_phases", torch.compiler.disable(_mm_in_phases), "Composite
 MM_IN_PHASES = torch.ops.fuser._mm_in_phases.default
 
 
-def _way(node: Node) -> Any:
-    return _choose(*map(value, node.args)) if node.target is aten.mm.default else None
-
-
 def _reads_well(node: Node) -> bool:
-    way, (depth, width) = _way(node), value(node.args[1]).shape
+    way, (depth, width) = _choose(*map(value, node.args)), value(node.args[1]).shape
     if way is not _along_columns:
         return way is _along_rows
     return bool(hint(depth) >= _ROWS_PER_PHASE_AND_COLUMN * _count_phases(len(value(node))) * width)
 
 
 def runs_in_phases(product: Node) -> bool:
-    if _way(product) is _into_huge:
+    way = _choose(*map(value, product.args))
+    if way is _into_huge:
         return numel(value(product)) >= LEAST_ELEMENTS and is_kept(product)
     huge = base_of(product.all_input_nodes[0])
-    if not _way(product) or huge.op != "placeholder" or numel(value(huge)) < LEAST_ELEMENTS:
+    if not way or huge.op != "placeholder" or numel(value(huge)) < LEAST_ELEMENTS:
         return False
     # Once one matmul needs a padded copy, the others may as well read that.
     return all(_reads_well(each) for each in readers(huge) if each.target is aten.mm.default)
