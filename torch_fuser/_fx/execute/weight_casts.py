@@ -5,11 +5,10 @@ from torch._functorch.partitioners import _is_tangent
 from torch.fx import Node
 
 from torch_fuser._fx.graph.fusibility import family_of, has_wide_products, is_fusible, refusal
-from torch_fuser._fx.graph.nodes import aten, base_of, byte_size, readers, value
-from torch_fuser._fx.graph.rewrite import CONVERT, Rewriter
+from torch_fuser._fx.graph.nodes import aten, base_of, byte_size, is_lookup, readers, value
+from torch_fuser._fx.graph.rewrite import CASTS, Rewriter
 from torch_fuser._options import Options
 
-_CASTS = (aten._to_copy.default, CONVERT)
 _TRANSPOSES = (aten.t.default, aten.permute.default, aten.transpose.int)
 _MOST_IDLE_BYTES = 1 << 19  # of a copy that is made long before its use
 
@@ -25,12 +24,12 @@ def _is_only_stored(cast: Node, options: Options) -> bool:
 
 def _is_lone_cast(node: Node, options: Options) -> bool:
     """Whether it converts an input, in a kernel that would do nothing else."""
-    if node.target not in _CASTS or "item" in node.meta or not _is_only_stored(node, options):
+    if node.target not in CASTS or "item" in node.meta or not _is_only_stored(node, options):
         return False
     (source,) = node.all_input_nodes
     others = (reader for reader in readers(source) if reader is not node)
     is_given = source.op == "placeholder" and not _is_tangent(source)  # which may come as a batch
-    return is_given and not any(is_fusible(each, options) for each in others)
+    return is_given and all(is_lookup(each) or not is_fusible(each, options) for each in others)
 
 
 def list_weight_casts(rewriter: Rewriter) -> None:
@@ -47,7 +46,7 @@ def list_weight_casts(rewriter: Rewriter) -> None:
 
 def _widen(rewriter: Rewriter, product: Node) -> None:
     chain = [product]
-    while chain[-1].target not in _CASTS:
+    while chain[-1].target not in CASTS:
         if len(chain[-1].users) != 1 or (len(chain) > 1 and chain[-1].target not in _TRANSPOSES):
             return
         chain += chain[-1].users

@@ -30,6 +30,7 @@ from torch_fuser._options import Options
 
 Function = Callable[..., Any]
 CONVERT = torch.ops.prims.convert_element_type.default
+CASTS = (aten._to_copy.default, CONVERT)
 # What a new node takes from the one it helps to replace.
 _INHERITED = (
     *("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "seq_nr", "custom"),
