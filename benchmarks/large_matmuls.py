@@ -25,7 +25,7 @@ from torch import Tensor
 
 from benchmarks import common
 from benchmarks.model_zoo import MODELS, PREFILLS, Model
-from benchmarks.wider_workloads import WIDER_WORKLOADS, mlp_workloads
+from benchmarks.wider_workloads import WIDER_WORKLOADS, head_workload, mlp_workloads
 from benchmarks.workers import Job, Result
 from benchmarks.workloads import Workload
 from torch_fuser._inspect import measure
@@ -44,6 +44,8 @@ _MLPS = {
     "llama_1b": (True, 2048, 8192),
     "llama_8b": (True, 4096, 14336),
 }
+# The width, and the number of words.
+_HEADS = {"nanogpt": (768, 50304), "llama_1b": (2048, 128256), "mistral": (4096, 32768)}
 _TOKENS = (64, 256, 1024, 2048, 5000, 16384, 65536)
 _SLOTS = 4
 _MOST_DISTANCE = 0.02  # a few roundings of bfloat16
@@ -86,6 +88,11 @@ CASES = [
         for name, (gates, *widths) in _MLPS.items()
         for tokens in _TOKENS
         for workload in mlp_workloads(gates, tokens, *widths)
+    ),
+    *(
+        _of_workload(f"{name}_head/{tokens}", "sweep", head_workload(tokens, *widths))
+        for name, widths in _HEADS.items()
+        for tokens in _TOKENS[:-1]  # more would run in chunks
     ),
 ]
 

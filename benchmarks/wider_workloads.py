@@ -160,6 +160,16 @@ def mlp_workloads(gates: bool, tokens: int, width: int, hidden: int) -> list[Wor
     return _make("epilogue", gelu_block, x, up, biases[0], down, biases[1], modes=_BOTH)
 
 
+def head(weight: Tensor, x: Tensor, targets: Tensor) -> Tensors:
+    logits = F.linear(x, weight)
+    return logits, F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def head_workload(tokens: int, width: int, words: int) -> Workload:
+    inputs = _weight(0, (words, width), (136, 40)), Input((tokens, width), (72, 40))
+    return Workload("head", "epilogue", head, (*inputs, _rows_of_first(tokens, 72)))
+
+
 def _positions(fraction: int, shapes: Shapes, device: str) -> Tensor:
     return torch.randint(shapes[0][0] // fraction, shapes[-1], device=device)
 

@@ -89,15 +89,20 @@ void mergeVariance(Tensor* sum, Tensor* summed, const std::vector<int>& axes, co
 void mergeReductions(Fusion& fusion, const Device& device) {
   const std::vector<std::vector<int>> orders = naturalOrders(fusion);
   Replacements replacements;
+  std::vector<bool> followsMatmul(fusion.tensorCount());  // whose blocks have no whole rows
   for (Tensor* sum : fusion.sorted()) {
+    followsMatmul[sum->number] =
+        sum->op.contraction == Contraction::Matmul ||
+        std::ranges::any_of(
+            sum->operands, [&](const Tensor* each) -> bool { return followsMatmul[each->number]; });
     if (!isPlainReduction(*sum) || sum->op.reducer != Reducer::Sum) continue;
     const std::vector<int>& order = orders[sum->number];
-    if (fitsInBlock(*sum, order, device)) continue;  // two passes cost less arithmetic
+    const bool fits = fitsInBlock(*sum, order, device);  // then two passes cost less arithmetic
     const std::vector<int> axes = reducedAxes(*sum);
     fusion.statement = sum->statement;
     Tensor* summed = underlying(sum->operands[0]);
-    mergeSoftmax(sum, summed, axes, replacements);
-    mergeVariance(sum, summed, axes, reducedExtents(*sum, order).size, replacements);
+    if (!fits || followsMatmul[sum->number]) mergeSoftmax(sum, summed, axes, replacements);
+    if (!fits) mergeVariance(sum, summed, axes, reducedExtents(*sum, order).size, replacements);
   }
   replaceUses(fusion, replacements);
 }

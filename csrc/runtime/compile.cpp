@@ -167,12 +167,18 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
     }
   }
   for (int i = 0; i < count(schedules); ++i) {
+    // A large matmul sets itself up while the kernel before zeroes its counter.
+    const auto startsEarly = [&](int at) {
+      return at < count(schedules) && schedules[at].mainloop &&
+             optimizationEnabled("dependent_launch");
+    };
+    schedules[i].isDependent |= startsEarly(i + 1);
     plan.kernels.push_back(
         planKernel(schedules[i], kernelName(program, statementsOf(schedules[i])), device));
     plan.kernels[i].cuts = cuts[i];
     // The first is an ordinary launch, so all that wrote the inputs is over before any kernel
     // starts.
-    plan.kernels[i].source.isDependent = overlaps && i > 0;
+    plan.kernels[i].source.isDependent = (overlaps && i > 0) || startsEarly(i);
   }
   plan.buffers = fusion.buffers;
   plan.reusable = findReusable(segments, plan.buffers);

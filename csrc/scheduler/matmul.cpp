@@ -1,7 +1,7 @@
 // Large matmuls on Hopper: a hand-written mainloop, with whatever follows as its epilogue.
 //
 // Small kernels may surround it. One zeroes the counter of tiles, one copies an operand that TMA
-// cannot load, and one adds up the partial results of a reduction over the rows.
+// cannot load, and one adds up the partial results of a reduction.
 #include "flat/passes.h"
 #include "flat/reindex.h"
 #include "scheduler/tools/epilogue.h"
@@ -25,13 +25,14 @@ class MatmulPlanner {
   Proposal plan() {
     assignRoles();
     std::optional<Proposal> after;
-    if (checkEpilogue()) {
-      auto [first, second] =
-          splitInGroups(flat_, setOf(epilogue_.rows), partialsPerColumn(flat_, epilogue_.rows));
+    if (const AxisSet reduced = checkEpilogue(); reduced != 0) {
+      epilogue_.reduces =
+          reduced == setOf(epilogue_.rows) ? Epilogue::Reduces::Columns : Epilogue::Reduces::Rows;
+      auto [first, second] = splitInGroups(flat_, reduced, countPartials(flat_, epilogue_));
       after = proposeAll({std::move(second)}, device_, kPartialsReason);
       flat_ = std::move(first);
       products_ = flat_.contractions(Contraction::Matmul);
-      FUSER_VETO_UNLESS(after, "no scheduler takes what follows the sums of a matmul's columns");
+      FUSER_VETO_UNLESS(after, "no scheduler takes what follows the sums of a matmul's result");
     }
     describeMainloop();
     const std::optional<Proposal> before =
@@ -60,7 +61,7 @@ class MatmulPlanner {
     for (const int product : products_) {
       for (const int operand : flat_.values[product].operands) {
         FUSER_VETO_UNLESS(flat_.values[operand].operands.empty(),
-                          "TMA loads a matmul's operands, so they must be in memory");
+                          "TMA loads a matmul's operands, and neither computes nor gathers them");
       }
     }
     FUSER_VETO_UNLESS(count(products_) <= 2, "one kernel would have too many matmuls");
@@ -90,9 +91,9 @@ class MatmulPlanner {
     }
   }
 
-  // Returns whether it reduces the rows.
-  bool checkEpilogue() const {
-    const AxisSet rows = setOf(epilogue_.rows);
+  // Returns the axes that it reduces.
+  AxisSet checkEpilogue() const {
+    AxisSet reduced = 0;
     const auto isReduction = [&](int i) {
       return flat_.values[i].op.kind == OpKind::Reduce && !contains(products_, i);
     };
@@ -101,21 +102,25 @@ class MatmulPlanner {
         flat_.computedFrom([&](int i) { return contains(products_, i); });
     for (int i = 0; i < count(flat_.values); ++i) {
       const FlatValue& value = flat_.values[i];
-      FUSER_VETO_UNLESS(value.ordered == 0 && (!isReduction(i) || (value.reduced == rows &&
-                                                                   value.axes == (kept_ & ~rows))),
-                        "no block has a whole row of a matmul's result");
-      FUSER_VETO_UNLESS(!isLater[i] || (value.axes & rows) == 0,
-                        "no block has a whole column of a matmul's result");
+      if (isReduction(i)) {
+        reduced |= value.reduced;
+        FUSER_VETO_UNLESS(
+            (reduced == setOf(epilogue_.rows) || reduced == setOf(epilogue_.columns)) &&
+                value.reduced == reduced && value.axes == (kept_ & ~reduced),
+            "a matmul's epilogue reduces either whole rows or whole columns");
+      }
+      FUSER_VETO_UNLESS(value.ordered == 0 && (!isLater[i] || (value.axes & reduced) == 0),
+                        "no block has a whole row or column of a matmul's result");
       // Its check of the index is a call, around which ptxas would wait for each wgmma.
       FUSER_VETO_UNLESS(value.op.symbols.empty() && value.op.kind != OpKind::CheckIndex,
                         "a matmul's epilogue cannot gather");
     }
     for (const FlatStore& store : flat_.stores) {
       FUSER_VETO_UNLESS(follows[store.value] && store.indices.empty() &&
-                            store.axes == (isLater[store.value] ? kept_ & ~rows : kept_),
+                            store.axes == (isLater[store.value] ? kept_ & ~reduced : kept_),
                         "only the matmul's elements have a thread to store them");
     }
-    return contains(isLater, true);
+    return reduced;
   }
 
   // How far apart the elements are along these axes merged, if that is the same everywhere.

@@ -124,6 +124,7 @@ class PointFinder {
     const std::vector<Reuse> reuse = findReuse(tensors);
     for (Tensor* tensor : tensors) visit(*tensor, reuse[tensor->number]);
     addWrites();
+    markStatistics(tensors);
     return std::move(materialization_);
   }
 
@@ -254,6 +255,18 @@ class PointFinder {
       }
     }
     return reuse;
+  }
+
+  void markStatistics(const std::vector<Tensor*>& tensors) {
+    std::unordered_set<const Tensor*> broadcast;
+    for (const Tensor* consumer : tensors | std::views::reverse) {
+      for (const Tensor* operand : consumer->operands) {
+        if (broadcast.contains(consumer) || reuseBy(*consumer, *operand) != Reuse::Once)
+          broadcast.insert(operand);
+      }
+    }
+    for (MaterializationPoint& point : materialization_.points)
+      point.isStatistic = isPlainReduction(*point.tensor) && broadcast.contains(point.tensor);
   }
 
   int64_t bytes(const Tensor& tensor) const {

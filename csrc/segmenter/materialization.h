@@ -22,7 +22,8 @@ struct MaterializationPoint {
   // Points that must have read an input before this one writes it. For a scatter, those that
   // wrote its buffer before, which must be in earlier kernels.
   std::vector<int> after;
-  std::vector<int> inputs;  // buffers
+  std::vector<int> inputs;   // buffers
+  bool isStatistic = false;  // a reduction on which a broadcast depends, as a norm's are
 };
 
 struct Materialization {

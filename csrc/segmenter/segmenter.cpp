@@ -100,6 +100,10 @@ class Segmenter {
     FUSER_ASSERT(!stores.empty(), "nobody needs ",
                  materialization_.points[points[0]].tensor->name());
     FlatFusion flat = flatten(fusion_, stores, bufferOf, budget);
+    const auto isStatistic = [&](int index) { return materialization_.points[index].isStatistic; };
+    FUSER_REFUSE_UNLESS(
+        flat.contractions(Contraction::Matmul).empty() || std::ranges::none_of(points, isStatistic),
+        "a norm's kernel reads the matmul's result anyway");
     runFlatPasses(flat, device_);
     Proposal proposal = propose(flat, device_);
     return {std::move(flat), std::move(proposal)};

@@ -45,6 +45,10 @@ def activation(x, weight):
     return F.gelu(F.linear(x, weight))
 
 
+def after(reader):
+    return lambda x, weight: reader(activation(x, weight))
+
+
 @hopper
 @pytest.mark.parametrize(
     ("dtype", "left", "right"),
@@ -88,6 +92,36 @@ def test_an_operand_that_turns_out_misaligned_is_copied():
 def test_an_mlp_has_an_epilogue_in_forward_and_in_backward(name, device):
     kernels = check(BLOCKS[name].fn, BLOCKS[name].build(device, small=True), 4, ["matmul"])
     assert {kernel.phase for kernel in kernels} == {"forward", "backward"}
+
+
+def head(x, weight, targets):
+    logits = F.linear(x, weight)
+    return F.cross_entropy(logits.float(), targets, reduction="none"), logits
+
+
+@hopper
+def test_a_loss_takes_its_statistics_from_the_tiles_of_its_head(device):
+    inputs = [matrix(72, 64).requires_grad_(), (matrix(296, 64) / 2).requires_grad_()]
+    check(head, [*inputs, torch.randint(296, (72,), device=device)], unfused=["matmul"])
+
+
+@hopper
+def test_a_logsumexp_of_rows_that_are_masked_or_not_finite(device):
+    def function(x, weight, places, fills):
+        is_filled = torch.arange(264, device=x.device) < places
+        return torch.where(is_filled, fills, F.linear(x, weight)).float().logsumexp(-1)
+
+    places = (torch.arange(40, device=device)[:, None] * 8).clamp(max=264)
+    fills = torch.tensor([-torch.inf, torch.inf, torch.nan, torch.finfo(BF16).min], device=device)
+    fills = fills.to(BF16).repeat(10)[:, None]
+    check(function, [matrix(40, 64), matrix(264, 64) / 8, places, fills])
+
+
+def test_the_logits_are_not_read_again_for_the_loss():
+    targets = meta(8192, dtype=torch.long)
+    report = explain(head, meta(8192, 1024), meta(32000, 1024), targets)
+    assert len(matmul_kernels(report)) == 1 and not report.unfused
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.5 * 2 * 8192 * 32000
 
 
 @hopper
@@ -149,6 +183,16 @@ def test_the_traffic_of_an_mlp_at_full_size(name, megabytes):
     assert [kernel.bytes_moved // 10**6 for kernel in kernels] == megabytes
 
 
+def test_a_norm_after_a_later_matmul_keeps_its_rows():
+    def block(x, weight, down, up, residual):
+        y = F.linear(x, weight) + residual + F.linear(F.linear(x, down), up)
+        return F.rms_norm(y, (3072,))
+
+    inputs = meta(16384, 768), meta(3072, 768), meta(64, 768), meta(3072, 64), meta(16384, 3072)
+    schedulers = [kernel.scheduler for kernel in explain(block, *inputs).kernels]
+    assert schedulers == ["pointwise", "matmul", "normalization"]
+
+
 def test_what_an_operand_is_made_from_is_freed_before_the_matmul():
     def block(x, first, second):
         return activation(F.layer_norm(x @ first, (768,)), second)
@@ -157,6 +201,11 @@ def test_what_an_operand_is_made_from_is_freed_before_the_matmul():
     report, peak = explain_with_peak(block, *inputs, gpu="sm_90")
     assert len(matmul_kernels(report)) == 1
     assert peak == 2 * 16384 * (768 + 3072)
+
+
+def test_a_matmul_starts_beside_the_kernel_that_zeroes_its_counter():
+    zeroing, _ = explain(activation, meta(16384, 768), meta(3072, 768)).kernels
+    assert zeroing.source.index("startNextKernel") < zeroing.source.index("store")
 
 
 def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
@@ -180,11 +229,16 @@ def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
         (activation, (meta(16384, 768), meta(3072, 768)), {"large_matmuls": False}, "libraries"),
         (activation, (meta(16384, 768).float(), meta(3072, 768).float()), {}, "only in bfloat16"),
         (F.linear, (meta(16384, 768), meta(3072, 768)), {}, "no fused op follows"),
-        (
-            lambda x, weight: activation(x, weight).softmax(-1),
-            (meta(16384, 768), meta(3072, 768)),
-            {},
-            "needed anyway",
+        *(
+            (after(reader), (meta(16384, 768), meta(3072, 768)), {}, "needed anyway")
+            for reader in (
+                lambda y: y.softmax(-1),
+                lambda y: y * y.square().mean(-1, keepdim=True).rsqrt(),
+                lambda y: (y - y.amax(-1, keepdim=True)).exp(),
+                lambda y: (y * meta(16384, 3072)).sum(-1),
+                lambda y: (y.sum(0), y.sum(1)),
+                lambda y: y.gather(1, y.new_zeros(len(y), 1, dtype=torch.long)),
+            )
         ),
     ],
 )

@@ -84,21 +84,30 @@ class _Phase:
             if node.target not in (RUN, RUN_IN_PLACE):
                 self._leave(node, reason)
         for call, plan in plan_calls(fused.graph, device).items():
-            sources = call.meta["sources"]
             if not isinstance(plan, Exception):
-                # What the cuts cost is shared among the kernels that follow one.
-                excess = max(sum(found["bytes_moved"] for found in plan) - _traffic(call), 0)
-                after_cuts = sum(found["bytes_moved"] for found in plan if found["cuts"]) or 1
-                for found, nodes in zip(plan, _share_out(sources, plan)):
-                    self._note_cuts(
-                        found["cuts"], nodes, excess * found["bytes_moved"] // after_cuts
-                    )
-                    self._add_kernel(found, nodes)
+                self._add_plan(call, plan)
             elif isinstance(plan, native.Unsupported):
-                for node in filter(_does_work, sources):
+                for node in filter(_does_work, call.meta["sources"]):
                     self._leave(node, str(plan))
             else:
                 raise plan
+
+    def _add_plan(self, call: Node, plan: list[dict[str, Any]]) -> None:
+        # What the cuts cost is shared among the kernels that follow one. A matmul always does.
+        excess = max(sum(found["bytes_moved"] for found in plan) - _traffic(call), 0)
+        cut = [found for found in plan if found["cuts"] and found["scheduler"] != "matmul"]
+        after_cuts = sum(found["bytes_moved"] for found in cut) or 1
+        for found, nodes in zip(plan, _share_out(call.meta["sources"], plan)):
+            if found in cut:
+                self._note_cuts(found["cuts"], nodes, excess * found["bytes_moved"] // after_cuts)
+            self._add_kernel(found, nodes)
+        for node in dict.fromkeys(call.meta["sources"]):
+            self._note_logits(node)
+
+    def _note_logits(self, node: Node) -> None:
+        if (why := node.meta.get("whole_because")) and self.phase == "forward":
+            name, line = _name(node.target), _user_line(node)
+            self.findings.append(Finding("logits", name, line, why, bytes=byte_size(node)))
 
     def _leave(self, node: Node, reason: str) -> None:
         if not (_does_work(node) or written_operands(node)):
@@ -111,14 +120,12 @@ class _Phase:
             reason = "Inductor compiles it"
         elif name.startswith(("aten.", "prims.")) and "empty" not in name:  # not the user's kernels
             self.findings.append(Finding("unfused", name, line, reason, bytes=_traffic(node)))
-        if (why := node.meta.get("whole_because")) and self.phase == "forward":
-            self.findings.append(Finding("logits", name, line, why, bytes=byte_size(node)))
+        self._note_logits(node)
         self.unfused.append(Unfused(name, reason, self.phase, line))
         self.kernel_of[node] = None
 
     def _note_cuts(self, cuts: list[str], nodes: list[Node], cost: int) -> None:
-        working = list(filter(_does_work, nodes))
-        if cuts and working:
+        if working := list(filter(_does_work, nodes)):
             first = next((node for node in working if node not in self.kernel_of), working[-1])
             name = _name(first.meta.get("origin", (None, first.target))[1])
             self.findings.append(

@@ -37,6 +37,7 @@ class Matmul {
     syncThreads();
     clusterArrive();
     clusterWait();
+    waitForPreviousKernel();  // no load can move above it, since each address depends on a tile
     const uint32_t warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
       giveRegisters<40>();

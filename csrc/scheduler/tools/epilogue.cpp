@@ -1,5 +1,6 @@
 // The epilogue is a kernel whose blocks are warps. Each takes 16 rows of a half tile,
-// which it loads like any input. A lane takes one vector of several rows.
+// which it loads like any input. A lane takes one vector of several rows or, where rows are
+// reduced, several vectors of one.
 #include "scheduler/tools/epilogue.h"
 
 #include "flat/reindex.h"
@@ -9,7 +10,10 @@
 namespace fuser {
 namespace {
 
-constexpr int kDeferredPieces = 4;     // of a half, so that each fits beside its steps along K
+using Reduces = Epilogue::Reduces;
+
+constexpr int64_t kLanesInReducedRow = 2;  // whose vectors make a whole sector
+constexpr int kDeferredPieces = 4;         // of a half, so that each fits beside its steps along K
 constexpr int64_t kDeferredBytes = 6;  // loaded for an element, which must fit beside the next sums
 constexpr int64_t kLoadedBytes = 256;  // that a lane asks for at once
 constexpr int64_t kUnrolledInstructions = 1024;  // NVRTC's time grows with them
@@ -18,11 +22,12 @@ int64_t widthOf(const FlatFusion& flat) {
   return Mainloop::kStagedColumns / count(flat.contractions(Contraction::Matmul));
 }
 
-// For a reduction a lane takes all the rows that it can, so that it leaves few partial results.
-int64_t vectorOf(bool reduces) { return reduces ? 4 : 8; }
+// A lane takes all that it can of what is reduced, so that it leaves few partial results.
+int64_t vectorOf(const Epilogue& epilogue) { return epilogue.reduces == Reduces::Columns ? 4 : 8; }
 
-int64_t rowsAtOnce(const FlatFusion& flat, bool reduces) {
-  return kWarpSize * vectorOf(reduces) / widthOf(flat);
+int64_t lanesInRow(const FlatFusion& flat, const Epilogue& epilogue) {
+  return epilogue.reduces == Reduces::Rows ? kLanesInReducedRow
+                                           : widthOf(flat) / vectorOf(epilogue);
 }
 
 class EpilogueRewriter {
@@ -41,7 +46,7 @@ class EpilogueRewriter {
       copies_.store(store);
       if (!isReduction(store.value)) continue;
       FlatStore& copy = flat_.stores.back();
-      copy.address = copy.address + partial_ * mainloop_.n;
+      copy.address = copy.address + partial_ * (reducesRows() ? mainloop_.m : mainloop_.n);
     }
     flat_.prune();
   }
@@ -63,6 +68,8 @@ class EpilogueRewriter {
       const bool hasRows = (access.axes & flat_.axesOf(step_ + unrolled_)) != 0;
       loops.moveTogether(access, !hasRows ? inLane : isEarly ? inStep : inRow);
     }
+    for (Tensor* reduction : loops.builder.tensors(takesVectors))
+      reduction->loop.back()->parallel = Parallel::Vectorize;
     ScheduledKernel kernel = loops.builder.finish(/*minimumBlocks=*/1);
     const auto [read, written] = bytesMoved(old_, Precision::Exact);
     kernel.bytesMoved = read + written;
@@ -71,6 +78,8 @@ class EpilogueRewriter {
   }
 
  private:
+  bool reducesRows() const { return epilogue_.reduces == Reduces::Rows; }
+
   bool isReduction(int value) const {
     return old_.values[value].op.kind == OpKind::Reduce && !contains(epilogue_.staged, value) &&
            old_.values[value].op.contraction == Contraction::None;
@@ -78,9 +87,7 @@ class EpilogueRewriter {
 
   // What it takes for each element.
   void measure() {
-    for (int i = 0; i < count(old_.values); ++i) {
-      const FlatValue& value = old_.values[i];
-      reduces_ |= isReduction(i);
+    for (const FlatValue& value : old_.values) {
       if ((value.axes & setOf(epilogue_.rows)) == 0 || (value.axes & setOf(epilogue_.columns)) == 0)
         continue;
       if (value.op.kind == OpKind::Read) loadedBytes_ += byteSize(value.type);
@@ -88,32 +95,43 @@ class EpilogueRewriter {
     }
   }
 
-  void addAxes() {
-    const int64_t width = widthOf(old_);
-    const int64_t vector = vectorOf(reduces_);
-    const int64_t across = rowsAtOnce(old_, reduces_);
-    const int64_t rows = Mainloop::kStagedRows / across;  // of a lane
+  // How many of a lane's vectors are unrolled, where they all are in different rows.
+  int64_t chooseUnroll(int64_t rows) const {
+    const int64_t vector = vectorOf(epilogue_);
     int64_t unroll = mainloop_.defers ? rows / kDeferredPieces : rows;
     while (unroll > 1 && (unroll * vector * loadedBytes_ > kLoadedBytes ||
                           unroll * vector * instructions_ > kUnrolledInstructions)) {
       unroll /= 2;
     }
+    return unroll;
+  }
+
+  void addAxes() {
+    const int64_t width = widthOf(old_);
+    const int64_t vector = vectorOf(epilogue_);
+    const int64_t lanes = lanesInRow(old_, epilogue_);
+    const int64_t across = kWarpSize / lanes;
+    const int64_t rows = Mainloop::kStagedRows / across;  // of a lane
+    const int64_t unroll = reducesRows() ? 1 : chooseUnroll(rows);
     const Expr halves = ceilDiv(mainloop_.n, width);
     block_ = addAxis(flat_, "block", ceilDiv(mainloop_.m, Mainloop::kStagedRows) * halves);
     lane_ = addAxis(flat_, "lane", kWarpSize);
-    step_ = addAxis(flat_, "step", rows / unroll);
+    step_ = addAxis(flat_, "step", reducesRows() ? width / vector / lanes : rows / unroll);
     unrolled_ = addAxis(flat_, "unrolled", unroll);
     vector_ = addRun(flat_, "vector", old_, epilogue_.columns, vector);
 
     const Expr rowGroup = block_ / halves;
     const Expr half = block_ % halves;
-    const Expr laneRow = lane_ / (width / vector);
-    const Expr row = (step_ * unroll + unrolled_) * across + laneRow;
-    const Expr column = lane_ % (width / vector) * vector + vector_.index;
-    isRow_ = copies_.place(epilogue_.rows, rowGroup * Mainloop::kStagedRows + row);
-    copies_.place(epilogue_.columns, half * width + column);
+    const Expr down = reducesRows() ? Expr(0) : step_ * unroll + unrolled_;
+    const Expr right = reducesRows() ? step_ : Expr(0);
+    const Expr row = down * across + lane_ / lanes;
+    const Expr column = (right * lanes + lane_ % lanes) * vector + vector_.index;
+    const Expr isRow = copies_.place(epilogue_.rows, rowGroup * Mainloop::kStagedRows + row);
+    const Expr isColumn = copies_.place(epilogue_.columns, half * width + column);
     inHalf_ = row * Mainloop::kStagedStride + column;
-    partial_ = rowGroup * across + laneRow;
+    isTerm_ = reducesRows() ? isColumn : isRow;
+    terms_ = flat_.axesOf(step_ + (reducesRows() ? vector_.index : unrolled_));
+    partial_ = reducesRows() ? half * lanes + lane_ % lanes : rowGroup * across + lane_ / lanes;
   }
 
   std::optional<int> replace(int index) {
@@ -125,8 +143,8 @@ class EpilogueRewriter {
     }
     if (!isReduction(index)) return std::nullopt;
     FlatValue value = copies_.draft(index);
-    value.op.condition = isRow_;
-    value.reduced = flat_.axesOf(step_ + unrolled_);
+    value.op.condition = isTerm_;
+    value.reduced = terms_;
     return copies_.add(std::move(value));
   }
 
@@ -136,21 +154,24 @@ class EpilogueRewriter {
   FlatFusion flat_;
   ValueBuilder builder_{flat_};
   Reindexer copies_{old_, flat_, builder_};
-  bool reduces_ = false;
   int64_t loadedBytes_ = 0;
   int64_t instructions_ = 0;
   Expr block_, lane_, step_, unrolled_;
   Run vector_;
-  Expr isRow_;
   Expr inHalf_;
+  // Of a reduction: what a lane adds up, and which of the partial results that is.
+  AxisSet terms_ = 0;
+  Expr isTerm_;
   Expr partial_;
 };
 
 }  // namespace
 
-Expr partialsPerColumn(const FlatFusion& flat, const std::vector<int>& rows) {
-  return ceilDiv(flat.volume(setOf(rows)), Mainloop::kStagedRows) *
-         rowsAtOnce(flat, /*reduces=*/true);
+Expr countPartials(const FlatFusion& flat, const Epilogue& epilogue) {
+  const int64_t lanes = lanesInRow(flat, epilogue);
+  if (epilogue.reduces == Reduces::Rows)
+    return ceilDiv(flat.volume(setOf(epilogue.columns)), widthOf(flat)) * lanes;
+  return ceilDiv(flat.volume(setOf(epilogue.rows)), Mainloop::kStagedRows) * (kWarpSize / lanes);
 }
 
 ScheduledKernel scheduleEpilogue(const FlatFusion& flat, const Epilogue& epilogue,

@@ -181,12 +181,6 @@ ScheduledKernel scheduleFirst(const FlatFusion& whole, const Reductions& roles,
   loops.mark(early, columns.unroll, Parallel::Unroll);
   if (!shape.streams) loops.mark(early, nestedStep, Parallel::Unroll);
   loops.mark(builder.accesses(), columns.element, Parallel::Vectorize);
-  // These divide or rescale once for a whole vector.
-  const auto takesVectors = [](const Tensor& tensor) {
-    return tensor.op.kind == OpKind::Reduce && tensor.operands[0]->type.tuple == Tuple::None &&
-           info(tensor.op.reducer).takesVectors && !tensor.loop.empty() &&
-           tensor.loop.back()->isReduction();
-  };
   loops.mark(builder.tensors(takesVectors), columns.element, Parallel::Vectorize);
   builder.orderAlong(
       loops, {columns.step, columns.unroll, columns.clusterRank, columns.thread, columns.element},

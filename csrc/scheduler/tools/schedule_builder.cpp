@@ -66,6 +66,12 @@ void Reference::mark(const std::vector<Tensor*>& tensors, const Id* id, Parallel
   }
 }
 
+bool takesVectors(const Tensor& tensor) {
+  return tensor.op.kind == OpKind::Reduce && tensor.operands[0]->type.tuple == Tuple::None &&
+         info(tensor.op.reducer).takesVectors && !tensor.loop.empty() &&
+         tensor.loop.back()->isReduction();
+}
+
 ScheduleBuilder::ScheduleBuilder(const FlatFusion& flat, std::string scheduler)
     : flat_(flat),
       kernel_{.scheduler = std::move(scheduler),

@@ -51,6 +51,9 @@ class Reference {
   Tensor& tensor_;
 };
 
+// A reduction that divides or rescales once for a whole vector, if its last loop is vectorized.
+bool takesVectors(const Tensor& tensor);
+
 class ScheduleBuilder {
  public:
   ScheduleBuilder(const FlatFusion& flat, std::string scheduler);
