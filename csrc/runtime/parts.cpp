@@ -14,6 +14,8 @@ PlannedKernel joinParts(const std::vector<PlannedKernel>& parts, const std::stri
                       .scheduler = parts[0].scheduler,
                       .cuts = parts[0].cuts};
   whole.source.name = name;
+  for (const PlannedKernel& part : parts)
+    whole.source.threadsX = std::max(whole.source.threadsX, part.source.threadsX);
   std::string functions;
   std::string calls;
   std::vector<std::string> buffers;
@@ -51,8 +53,11 @@ PlannedKernel joinParts(const std::vector<PlannedKernel>& parts, const std::stri
     }
     functions +=
         str("namespace part", i, " {\n", part.source.code, "}  // namespace part", i, "\n\n");
-    calls += str("  ", i + 1 < count(parts) ? str("if (blockIdx.x < ", end, ") return ") : "",
-                 "part", i, "::", part.source.name, "(", join(passed), ");\n");
+    std::string call = str("part", i, "::", part.source.name, "(", join(passed), ")");
+    if (part.source.threadsX < whole.source.threadsX)
+      call = str("threadIdx.x < ", part.source.threadsX, " ? ", call, " : void()");
+    calls += str("  ", i + 1 < count(parts) ? str("if (blockIdx.x < ", end, ") return ") : "", call,
+                 ";\n");
     start = end;
   }
   std::ranges::sort(whole.statements);

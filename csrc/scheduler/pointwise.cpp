@@ -180,9 +180,12 @@ ScheduledKernel schedule(const FlatFusion& flat, const PointwiseShape& shape) {
 std::optional<Proposal> proposePointwise(const FlatFusion& flat, const Device& device,
                                          SecondKernel) {
   if (flat.reducedAxes() != 0) return std::nullopt;
-  return Proposal{Traffic(flat).cost(device, {}), [&device](const FlatFusion& taken) {
-                    return alone(schedule(taken, chooseShape(taken, Traffic(taken), device)));
-                  }};
+  return Proposal{.cost = Traffic(flat).cost(device, {}),
+                  .schedule =
+                      [&device](const FlatFusion& taken) {
+                        return alone(schedule(taken, chooseShape(taken, Traffic(taken), device)));
+                      },
+                  .isPointwise = true};
 }
 
 }  // namespace fuser

@@ -45,6 +45,7 @@ struct Proposal {
   // Above 0, it is one kernel with blocks of that size along x alone, and may share its launch.
   // Its `schedule` then keeps no reference to the device.
   int siblingThreads = 0;
+  bool isPointwise = false;  // one kernel whose threads never meet, which may share its launch too
 };
 
 enum class SecondKernel : uint8_t { Allowed, Forbidden };

@@ -32,7 +32,8 @@ bool feeds(const Segment& piece, const Segment& other) {
 }  // namespace
 
 void delayOverwriting(std::vector<Segment>& segments, const std::vector<Buffer>& buffers) {
-  const auto sharesLaunch = [](const Segment& piece) { return piece.proposal.siblingThreads > 0; };
+  const auto multiplies = [](const Segment& piece) { return piece.proposal.siblingThreads > 0; };
+  const auto isSibling = [&](int i) { return i < count(segments) && segments[i].isSibling; };
   for (int i = count(segments) - 2; i >= 0; --i) {
     const Segment& piece = segments[i];
     const auto isTarget = [&](const FlatValue& load) {
@@ -44,13 +45,15 @@ void delayOverwriting(std::vector<Segment>& segments, const std::vector<Buffer>&
              buffers[load.buffer].span().range().high >= kLargeElements;
     };
     const auto target = std::ranges::find_if(piece.flat.values, isTarget);
-    if (target == piece.flat.values.end() || sharesLaunch(piece)) continue;
+    if (target == piece.flat.values.end() || multiplies(piece) || isSibling(i) || isSibling(i + 1))
+      continue;
     int last = count(segments) - 1;
     while (!reads(segments[last], target->buffer)) --last;
+    while (isSibling(last + 1)) ++last;
     const auto first = segments.begin() + i;
     const auto end = segments.begin() + last + 1;
     const auto blocks = [&](const Segment& other) {
-      return sharesLaunch(other) || feeds(piece, other) || feeds(other, piece);
+      return multiplies(other) || feeds(piece, other) || feeds(other, piece);
     };
     if (std::none_of(first + 1, end, blocks)) std::rotate(first, first + 1, end);
   }
@@ -60,15 +63,18 @@ std::map<int, int> findReusable(const std::vector<Segment>& segments,
                                 const std::vector<Buffer>& buffers) {
   std::vector<int> stores(buffers.size());
   std::vector<const Segment*> lastReader(buffers.size());
+  const Segment* launch = nullptr;  // its first part
   for (const Segment& piece : segments) {
+    if (!piece.isSibling) launch = &piece;
     for (const FlatStore& store : piece.flat.stores) ++stores[store.buffer];
     for (const FlatValue& value : piece.flat.values) {
-      if (value.buffer >= 0) lastReader[value.buffer] = &piece;
+      const auto readsToo = [&](const Segment& other) { return reads(other, value.buffer); };
+      if (value.buffer >= 0)
+        lastReader[value.buffer] = std::any_of(launch, &piece, readsToo) ? nullptr : &piece;
     }
   }
   std::map<int, int> reusable;
   for (const Segment& piece : segments) {
-    if (piece.isSibling) continue;  // the others of its launch may still be reading
     for (const FlatStore& store : piece.flat.stores) {
       if (stores[store.buffer] != 1) continue;
       const auto read = std::ranges::find_if(piece.flat.values, [&](const FlatValue& value) {

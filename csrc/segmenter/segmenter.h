@@ -6,7 +6,7 @@
 // rounds. Last, small kernels of one size merge though they share nothing, to save their launches.
 //
 // A product first takes what follows it. At the end, what only products read is computed by each of
-// them where that is cheaper, and products of one operand share a launch.
+// them where that is cheaper, and siblings.h lets kernels share a launch.
 #pragma once
 
 #include <string>

@@ -1,5 +1,5 @@
-// Products that read the same tensor and not each other, as for queries, keys and values, share a
-// launch.
+// Kernels that do not read each other share a launch: products of the same tensor, as for queries,
+// keys and values, and short pointwise kernels.
 #pragma once
 
 #include <map>

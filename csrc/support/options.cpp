@@ -22,7 +22,7 @@ constexpr std::array<std::string_view, 8> kStages = {"program", "ir",   "segment
 constexpr auto kOptimizations = std::to_array<std::string_view>(
     {"move_repeats", "ending_repeat", "merge_reductions", "merge_branches", "share_divisors",
      "tile_columns", "transposed_rows", "unroll_pairs", "channels_last", "lists",
-     "dependent_launch"});
+     "dependent_launch", "shared_launches"});
 constexpr std::array<std::string_view, 6> kSwitchValues = {"1", "true", "on", "0", "false", "off"};
 
 void warnUnlessValid(const char* variable, std::string_view value,

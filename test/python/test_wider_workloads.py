@@ -10,12 +10,12 @@ TESTED_ELSEWHERE = ("other", "lists", "epilogue")
 BY_NAME = {each.name: each for each in WIDER_WORKLOADS if each.family not in TESTED_ELSEWHERE}
 # The kernels for an H100, and the megabytes that they move. An atomic add counts as a store.
 PLANS = {
-    "scaled_embedding.train": (5, 851),
+    "scaled_embedding.train": (5, 850),
     "combine_experts": (2, 604),
     "combine_experts.train": (3, 1209),
     "pass_messages": (3, 942),
     "pass_messages.train": (5, 1781),
-    "softmax_by_segment": (5, 896),
+    "softmax_by_segment": (4, 896),
     "decay_along_rows": (1, 268),
     "decay_along_rows.train": (2, 671),
     "decay_between_steps": (1, 271),

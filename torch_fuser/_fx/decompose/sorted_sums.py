@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from torch_fuser._fx.graph.fusibility import refusal
 from torch_fuser._fx.graph.nodes import argument, aten, is_tensor, layout_of, numel, value
@@ -30,13 +30,15 @@ def _add_rows(base: Tensor, index: Tensor, rows: Tensor, skipped: int = -1) -> T
     if not base.is_floating_point():
         return base.index_add(0, index, rows)
     # Sorting half the bits takes half the time. An index that is out of range stays so.
-    keys, order = index.clamp(-1, base.shape[0]).int().sort(stable=True)
+    is_short = statically_known_true(base.shape[0] < 2**15)
+    keys = index.clamp(-1, base.shape[0]).to(torch.int16 if is_short else torch.int32)
+    keys, order = keys.sort(stable=True)
     column = [-1, *[1] * (rows.dim() - 1)]
     starts, ends = ((keys != shifted(keys, 0, step, -2)).view(column) for step in (1, -1))
     terms = [upcast(rows.index_select(0, order)), starts.expand(rows.shape)]
     sums, _ = torch.ops.fuser.associative_scan(terms, 0, _SUM_OF_RUN)
     ends = ends if skipped < 0 else ends & (keys != skipped).view(column)
-    return base.index_add(0, keys, downcast(sums.masked_fill(~ends, -0.0), base.dtype))
+    return base.index_add(0, keys.int(), downcast(sums.masked_fill(~ends, -0.0), base.dtype))
 
 
 def _embedding_backward(
