@@ -45,10 +45,8 @@ CASES: dict[str, tuple[Loss, tuple[int, int, int], bool]] = {
     "gemma": (capped_with_z_loss, (16384, 2304, 256000), True),
     "chosen_tokens": (chosen_tokens, (32768, 2048, 128256), True),
 }
-_WHOLE = {"chunk_losses": False}
 WAYS: dict[str, Callable[[Loss], Loss]] = {
-    "whole": lambda loss: common.compiled(loss, "fuser", options=_WHOLE | {"large_matmuls": False}),
-    "epilogue": lambda loss: common.compiled(loss, "fuser", options=_WHOLE),
+    "whole": lambda loss: common.compiled(loss, "fuser", options={"chunk_losses": False}),
     "fuser": lambda loss: common.compiled(loss, "fuser"),
     "op": lambda _: torch_fuser.ops.linear_cross_entropy,
     "inductor": lambda loss: common.compiled(loss, "inductor"),

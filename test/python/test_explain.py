@@ -163,6 +163,6 @@ def test_costs_are_ranked_and_layers_are_shown_once():
 )
 def test_says_what_whole_logits_cost(results, remedy):
     x, weight = meta(16384, 2048, grad=True), meta(128256, 2048, grad=True)
-    finding, *_ = torch_fuser.explain(lambda: results(F.linear(x, weight))).findings
+    (finding,) = torch_fuser.explain(lambda: results(F.linear(x, weight))).findings
     assert (finding.kind, finding.bytes) == ("logits", 16384 * 128256 * 2)
     assert remedy in finding.remedy and "F.linear" in finding.line

@@ -183,6 +183,13 @@ def test_the_traffic_of_an_mlp_at_full_size(name, megabytes):
     assert [kernel.bytes_moved // 10**6 for kernel in kernels] == megabytes
 
 
+def test_explain_finds_whole_logits_in_a_kernel_too_and_no_cut_before_it():
+    inputs = meta(24576, 1024), meta(32000, 1024), meta(24576, dtype=torch.long)
+    report = explain(head, *inputs, chunk_losses=True)
+    assert len(matmul_kernels(report)) == 1
+    assert [each.kind for each in report.findings if each.subject == "aten.mm"] == ["logits"]
+
+
 def test_a_norm_after_a_later_matmul_keeps_its_rows():
     def block(x, weight, down, up, residual):
         y = F.linear(x, weight) + residual + F.linear(F.linear(x, down), up)
@@ -228,6 +235,8 @@ def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
         (activation, (meta(16384, 768), meta(3072, 768)), {"exclude": ["mm"]}, "exclude"),
         (activation, (meta(16384, 768), meta(3072, 768)), {"large_matmuls": False}, "libraries"),
         (activation, (meta(16384, 768).float(), meta(3072, 768).float()), {}, "only in bfloat16"),
+        (after(lambda y: y.sum(1)), (meta(256, 4096), meta(32768, 4096)), {}, "at this size"),
+        (after(lambda y: (y, y.sum(1))), (meta(16384, 768), meta(128256, 768)), {}, "at this size"),
         (F.linear, (meta(16384, 768), meta(3072, 768)), {}, "no fused op follows"),
         *(
             (after(reader), (meta(16384, 768), meta(3072, 768)), {}, "needed anyway")

@@ -99,6 +99,7 @@ class Epilogue:
                 if self._follows(user, source):
                     seen.add(user)
                     pending.append(user)
+        self.reduces_rows = any(map(_reduces_rows, self.ops))
         if not self._needs_one_pass():
             raise KeptError("the kernel that reads its result is needed anyway")
         if not self.ops:
@@ -142,9 +143,9 @@ class Epilogue:
 
     def _needs_one_pass(self) -> bool:
         """No block has a whole row, so nothing of the epilogue may wait for one."""
-        pending = [*filter(_reduces_rows, self.ops)]
-        if not pending:
+        if not self.reduces_rows:
             return not self._is_gathered
+        pending = [*filter(_reduces_rows, self.ops)]
         seen = set(pending)
         while pending:
             for user in pending.pop().users.keys() - seen:

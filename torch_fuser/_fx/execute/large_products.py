@@ -36,6 +36,9 @@ LEAST_FILL = 0.9
 _DEPTH_PER_SAVED_BYTE = 3600
 # Up to here, one wave takes so little time that zeroing its counter costs what it saves.
 SHORT_DEPTH = 1024
+# The elements of a result whose rows are reduced. Fewer are read back from L2. More were measured
+# to be slower than with cuBLAS, and their partial results would add to the peak of memory.
+REDUCED_ELEMENTS = range(1 << 24, 10**9)
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
@@ -104,6 +107,8 @@ def _take(epilogues: list[Epilogue], options: Options) -> None:
         raise KeptError(f"tiles of {_TILE} x {_TILE} would leave over a tenth of the GPU idle")
     if k <= SHORT_DEPTH and hint(m) * columns <= clusters * _TILE**2:
         raise KeptError("it is one short wave of tiles, which cannot hide an epilogue")
+    if any(each.reduces_rows for each in epilogues) and hint(m) * n not in REDUCED_ELEMENTS:
+        raise KeptError("reducing its rows gains nothing at this size")
     for each in epilogues:
         each.product.meta[LARGE_PRODUCT] = True
 
