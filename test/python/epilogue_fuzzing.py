@@ -60,8 +60,10 @@ PRODUCTS = {
 
 
 def _loss(logits):
+    """One for each row: in a lone number, eager's error can be small by luck."""
     rows, words = logits.shape
-    return F.cross_entropy(logits, torch.arange(rows, device=logits.device) * 7 % words)
+    target = torch.arange(rows, device=logits.device) * 7 % words
+    return F.cross_entropy(logits, target, reduction="none")
 
 
 @contextlib.contextmanager

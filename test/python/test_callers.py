@@ -285,6 +285,36 @@ def test_compiled_autograd_names_the_tensor_that_it_would_lose(device):
         run_backward(loss, compiles_autograd=True)
 
 
+@pytest.mark.parametrize(("number", "breaks"), [(3, False), (True, False), (2.5, True)])
+def test_compiled_autograd_takes_the_numbers_that_an_eager_forward_saved(number, breaks, device):
+    def forward():
+        y = (x * number).sin()
+        return (checkpoint(torch.exp, y, use_reentrant=False) if breaks else y / 4).sum()
+
+    x = random(4, 8, device=device)
+    (expected,) = torch.autograd.grad(forward(), x)
+    for _ in range(2):  # PyTorch watches the first call with a dispatch mode
+        x.grad, loss = None, forward()
+        with assert_fused():
+            run_backward(loss, compiles_autograd=True)
+        torch.testing.assert_close(x.grad, expected)
+
+
+def test_dropout_that_only_compiled_autograd_compiles_is_warned_about(device):
+    def forward(use_reentrant):
+        return checkpoint(
+            lambda x: torch.dropout(x.exp(), 0.5, True), x, use_reentrant=use_reentrant
+        )
+
+    x = random(64, device=device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch_fuser")
+        run_backward((y := forward(use_reentrant=False)).sum(), compiles_autograd=True)
+    torch.testing.assert_close(x.grad, y)
+    with pytest.warns(UserWarning, match="draws other random numbers"):
+        run_backward(forward(use_reentrant=True).sum(), compiles_autograd=True)
+
+
 def test_a_write_that_a_checkpoint_repeats_is_warned_about(device):
     def function(x):
         y = x.sin().sum()

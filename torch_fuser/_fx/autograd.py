@@ -32,6 +32,7 @@ from torch_fuser._fx.training.backward import (
     configuring_backward,
     has_optional_writes,
     warn_about_writes,
+    warn_if_redrawn,
     without_gradients,
 )
 from torch_fuser._fx.training.check_partition import check_partition
@@ -169,6 +170,7 @@ class Compilation:
             history = rewrite(joint, options)
             forward, backward = partition(joint, inputs, options, **settings)
             self._checks += check_partition(joint, forward, backward, self._returned, history)
+        warn_if_redrawn(joint.graph)
         self.findings.stashes = any(
             n.meta.get("saved_tensor_with_no_vc_check") for n in joint.graph.nodes
         )

@@ -51,6 +51,15 @@ def _checking_masks(compiled: Callable[..., Any], history: History) -> Callable[
     return call
 
 
+def _without_wrapped_numbers(inputs: list[Any]) -> list[Any]:
+    """Eager saves the 3 of `x * 3` for backward as a tensor that a dispatch mode turns back into a
+    number, which a list of tensors cannot hold. A view of it stays a tensor."""
+    for position, x in enumerate(inputs):
+        if isinstance(x, torch.Tensor) and not x.dim() and x.is_cpu and not x.requires_grad:
+            inputs[position] = x.view(())
+    return inputs
+
+
 def compile_dynamo_graph(
     module: GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
@@ -72,7 +81,8 @@ def compile_dynamo_graph(
         return cuda_graphs().wrap(run, owner, kind)
 
     def compile_flat(flat: torch.nn.Module, values: Sequence[Any]) -> Any:
-        return Compilation(values, options, finish).run(flat) or (lambda given: flat(*given))
+        compiled = Compilation(values, options, finish).run(flat) or (lambda given: flat(*given))
+        return lambda given: compiled(_without_wrapped_numbers(given))
 
     if any(isinstance(item, list | tuple | dict) for item in inputs):  # from compiled autograd
         return flatten_graph_inputs(module, inputs, compile_flat)
@@ -91,4 +101,7 @@ def compile_dynamo_graph(
     if has_changed and history.is_kept:
         history.record("simplify_masks", module.graph, redraws=has_attention_dropout(module))
         compiled = _checking_masks(compiled, history)
-    return guard_calls(compiled, original, inputs, compilation.findings.written)
+    guarded = guard_calls(compiled, original, inputs, compilation.findings.written)
+    if torch._dynamo.compiled_autograd.in_compiled_autograd_region:  # after a graph break
+        return lambda *given: guarded(*_without_wrapped_numbers(list(given)))
+    return guarded

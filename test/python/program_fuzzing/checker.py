@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import torch
@@ -89,7 +90,8 @@ def _raises_uncompiled(error, module, habits, device):
     try:
         Caller(habits, device).run(module, functools.partial(torch.compile, backend="eager"))
     except Exception as other:
-        return repr(other) == repr(error)
+        numbers = re.compile(r"\d+")  # of graphs and symbols, which differ from trace to trace
+        return numbers.sub("", repr(other)) == numbers.sub("", repr(error))
     return False
 
 
@@ -124,7 +126,7 @@ def find_failure(program, device, backend="fuser"):
             _module(program, lambda x, _: F.dropout(x, _CHANCE)),
         )
         try:
-            seen = caller.run(compile(module), compile)
+            seen = caller.run(module if "eager forward" in habits else compile(module), compile)
         except RefusedError as error:
             return None if habits & {"edit results", "edit inputs"} else f"refused: {error}"
         except Exception as error:
@@ -136,10 +138,11 @@ def find_failure(program, device, backend="fuser"):
         exact = _in_eager(program, device, habits - _EDITS - {"autocast"}, caller.masks, True)
     is_half = not habits.isdisjoint({"bfloat16", "autocast"})
     epsilon = torch.finfo(torch.bfloat16).eps if is_half else 64 * torch.finfo(torch.float32).eps
-    # The guide lists these two differences, and a program that meets one must be warned.
+    # The guide lists these differences, and a program that meets one must be warned.
     for warning, subject in (
         ("a hook or retain_grad", "gradient"),
         ("all its writes", "calls after"),
+        *[("draws other random numbers", "gradient")] * ("eager forward" in habits),
     ):
         if any(warning in str(each.message) for each in said):
             expected = {label: value for label, value in expected.items() if subject not in label}

@@ -14,7 +14,8 @@ KINKED = [
     "{y} = F.linear({a}, like(weight, {a})).relu().view(-1, 4, 16)",
     "{y} = {a} - {b}.amax(-1, keepdim=True)",
     "{y} = F.max_pool2d({a}[:, None] + {b}[:, None].sin(), 3, 1, 1)[:, 0]",
-    "{out} = ({a} + like(bias, {a})).topk(3).values; {y} = ({a} + like(table, {a})).sort().values",
+    "{out} = ({a} + like(bias, {a})).topk(3).values; "
+    "{y} = ({a} + like(table, {a})).sort(stable=True).values",
     "{out}, {twin} = {a}.max(1).values, {a}.max(1).values; {y} = {a} * 2",
 ]
 

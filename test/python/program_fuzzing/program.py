@@ -94,4 +94,6 @@ def generate(seed):
         layers.append(Layer(draw.choice(draw.choice(kinds)), a, draw.choice(names), f"y{number}"))
         names.append(layers[-1].y)
     earlier = [name for name in names[2:-1] if draw.random() < 0.3]
+    if "compiled autograd" in habits and draw.random() < 0.4:
+        habits |= {"eager forward"}
     return Program(tuple(layers), (names[-1], *earlier), habits)

@@ -16,6 +16,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, GraphModule, Node, Proxy
 
+from torch_fuser._fx.decompose.random import UNIFORM
 from torch_fuser._fx.execute.runner import BoxedFunction, boxed
 from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
@@ -41,6 +42,19 @@ def warn_about_writes() -> None:
         "to a result which the loss does not use.",
         stacklevel=1,
     )
+
+
+def warn_if_redrawn(joint: Graph) -> None:
+    """Compiled autograd hands us a reentrant checkpoint's second forward, and does not say whether
+    the first one was compiled."""
+    is_second = torch._dynamo.compiled_autograd.in_compiled_autograd_region
+    if is_second and joint.find_nodes(op="call_function", target=UNIFORM):
+        warnings.warn(
+            "torch_fuser: compiled autograd compiles the second forward of a reentrant checkpoint. "
+            "If the first ran in eager, the second draws other random numbers, and the gradient is "
+            "wrong. Use use_reentrant=False.",
+            stacklevel=1,
+        )
 
 
 def _after_inputs(graph: Graph) -> Any:
