@@ -338,9 +338,11 @@ class Printer {
     const std::string right = value(s);
     out_.line(str(staged, "[", out_.index(s.index), "] = ", right, ";"));
     out_.close();
+    const bool mayBeSplit =
+        kernel_.wideIndices && tensor.memory == Memory::Global && tensor.op.mode == StoreMode::Set;
     out_.line(reduces ? str(reducerName(tensor), "::add(", element(s.target), ", ", staged, ");")
-                      : str(info(tensor.op.mode).deviceName, "Vector<", s.extent, ">(",
-                            address(s.target), ", ", staged, ");"));
+                      : str(info(tensor.op.mode).deviceName, "Vector<", s.extent,
+                            mayBeSplit ? ", true>(" : ">(", address(s.target), ", ", staged, ");"));
   }
 
   void addFragment(const Statement& s) {

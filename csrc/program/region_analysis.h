@@ -26,7 +26,7 @@ struct NodeFacts {
   bool isBarrier = false;
   bool leads = false;
   // Which span between side effects it is in. Nothing moves from one to another. A change of
-  // device starts one too.
+  // device starts one too, and so may the front end.
   int span = 0;
 
   bool isInRegion() const { return use == NodeUse::Fused || use == NodeUse::Write; }

@@ -65,7 +65,7 @@ class Classifier {
     facts.leads = node.leads;
 
     const bool hasDevice = facts.isInRegion() && !facts.isView && !node.device.empty();
-    if (hasDevice && !device_.empty() && node.device != device_) ++span_;
+    if (node.startsSpan || (hasDevice && !device_.empty() && node.device != device_)) ++span_;
     if (hasDevice) device_ = node.device;
     facts.span = span_;
     if (facts.isBarrier) ++span_;

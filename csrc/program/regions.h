@@ -48,6 +48,7 @@ struct OpGraph {
     bool rounded = false;  // its 16-bit results are rounded for all their readers
     // It starts a kernel, as a large matmul does, so it goes with its readers, not its operands.
     bool leads = false;
+    bool startsSpan = false;  // no node before it shares a region with it, or with one after it
   };
 
   std::vector<Value> values;

@@ -64,6 +64,7 @@ OpGraph::Node toNode(py::handle object) {
   node.cheap = field<bool>(object, "cheap");
   node.rounded = field<bool>(object, "rounded");
   node.leads = field<bool>(object, "leads");
+  node.startsSpan = field<bool>(object, "starts_span");
   return node;
 }
 

@@ -88,6 +88,13 @@ TEST_F(Regions, ALeadingOpLeavesItsOperandsForItsReaders) {
   EXPECT_EQ(steps({gated}), "[relu] mm [mm mul]");
 }
 
+TEST_F(Regions, ASpanStartsWithAFusedOp) {
+  const int x = input();
+  const int y = mul(relu(relu(x)), x);
+  graph.nodes[1].startsSpan = true;
+  EXPECT_EQ(steps({y}), "[relu] [relu mul]");
+}
+
 TEST_F(Regions, ARegionIsConvex) {
   const int y = relu(input());
   EXPECT_EQ(steps({mul(y, mm(y, y))}), "[relu] mm [mul]");

@@ -70,9 +70,7 @@ def _loss(logits):
 def at_test_sizes():
     """Matmuls are treated as if they were large enough to fill a GPU."""
     with (
-        mock.patch.multiple(
-            large_products, LEAST_FILL=0, SHORT_DEPTH=0, REDUCED_ELEMENTS=range(10**9)
-        ),
+        mock.patch.multiple(large_products, LEAST_FILL=0, SHORT_DEPTH=0, LEAST_REDUCED=0),
         mock.patch.object(library_ops, "_MOST_WIDE_ELEMENTS", 0),
     ):
         yield

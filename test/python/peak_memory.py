@@ -1,21 +1,39 @@
 """The memory that a compiled call would add, found from its fake tensors.
 
-The runner lets go of each value after the last step that reads it. This takes no result to
-overwrite an operand, so it is an upper bound.
+The runner lets go of each value after the last step that reads it. A result that overwrites
+an operand adds nothing. Kernels' workspaces are not counted.
 """
 
 import operator
+import re
 from unittest import mock
 
 import torch_fuser
-from torch_fuser._fx.graph.buffers import written_operands
-from torch_fuser._fx.graph.nodes import byte_size, is_view
+from torch_fuser._fx.execute.regions import RUN
+from torch_fuser._fx.graph.buffers import is_private, written_operands
+from torch_fuser._fx.graph.nodes import base_of, byte_size, is_view, readers, value
 from torch_fuser._inspect import explain
+from torch_fuser._library import native
+
+
+def _overwritten(call):
+    """For each result that takes the memory of an operand, that operand."""
+    if call.target is not RUN:
+        return {}
+    program, tensors, scalars = call.args
+    described = [
+        (str(t.dtype).removeprefix("torch."), t.shape, t.stride(), t.storage_offset(), False)
+        for t in map(value, tensors)
+    ]
+    plan = native.describe_plan(program, described, [*map(value, scalars)], "sm_90")
+    pairs = re.findall(r"result (\d+): .* may overwrite input (\d+)", plan)
+    return {int(i): tensors[int(j)] for i, j in pairs if is_private(tensors[int(j)])}
 
 
 def _peak(graph, held):
     """`held` names the inputs that this graph may free."""
     owners, born, last = {}, {}, {}
+    overwritten = {node: _overwritten(node) for node in graph.nodes}
     for step, node in enumerate(graph.nodes):
         last.update((owners[source], step) for source in node.all_input_nodes)
         is_list = isinstance(node.meta.get("val"), list | tuple)
@@ -24,6 +42,10 @@ def _peak(graph, held):
             continue
         owners[node] = node
         if node.target is operator.getitem:
+            operand = overwritten[node.args[0]].get(node.args[1])
+            if operand and all(user <= node.args[0] for user in readers(base_of(operand))):
+                owners[node] = owners[operand]
+                continue
             born[node] = born[node.args[0]]
         elif node.op != "placeholder" or node.name in held:
             born[node] = 0 if node.op == "placeholder" else step

@@ -11,6 +11,7 @@ from torch.fx import Interpreter
 from torch_fuser._fx import autograd, dynamo
 from torch_fuser._fx.chunks import losses
 from torch_fuser._fx.execute.runner import boxed
+from torch_fuser._fx.graph.fusibility import STARTS_SPAN
 
 B, S, WIDTH, WORDS = 6, 12, 4, 72  # as many rows as words, so that no size gives a mistake away
 
@@ -77,11 +78,11 @@ def test_random_formulas(monkeypatch, seeds=range(60)):
     chunked = set()
 
     def interpret(module, owner, options):
-        if any("barrier" in node.meta for node in module.graph.nodes):
+        if any(STARTS_SPAN in node.meta for node in module.graph.nodes):
             chunked.add(seed)
         return boxed(lambda inputs: list(Interpreter(module).boxed_run(inputs)))
 
-    for name, size in {"LEAST_COLUMNS": 9, "CHUNK_ROWS": 18, "CHUNK_BYTES": 0}.items():
+    for name, size in {"LEAST_COLUMNS": 9, "CHUNK_ROWS": 18, "CHUNK_BYTES": 0, "LONGER": 1}.items():
         monkeypatch.setattr(losses, name, size)
     monkeypatch.setattr(losses, "refusal", lambda *_: "")
     monkeypatch.setattr(autograd, "fuse_graph", lambda module, *_: module)

@@ -36,7 +36,8 @@ class Graphs(list):
 def graphs(monkeypatch):
     """Makes small logits count as huge, and collects the graphs that will run."""
     sizes = {"LEAST_COLUMNS": 100, "CHUNK_ROWS": 50, "CHUNK_BYTES": 0, "_LEAST_GAIN": 0.1}
-    for name, size in (sizes | {"LEAST_BYTES": 30000, "LEAST_BYTES_TO_RECOMPUTE": 0}).items():
+    sizes |= {"LONGER": 1, "LEAST_BYTES": 30000, "LEAST_BYTES_TO_RECOMPUTE": 0}
+    for name, size in sizes.items():
         monkeypatch.setattr(losses, name, size)
     monkeypatch.setattr(library_ops, "_MOST_WIDE_ELEMENTS", 0)
     found, compile_graph = Graphs(), Recipe.of_graph
@@ -393,10 +394,33 @@ def test_at_full_size_it_needs_under_half_the_memory():
     report, peak = explain_with_peak(plain, x, weight, target)
     logits = 16384 * 128256 * 2
     assert peak < (logits + x.nbytes + weight.nbytes) / 2
-    # Kernels read the logits once and write their gradient once.
-    assert sum(kernel.bytes_moved for kernel in report.kernels) < 2 * logits + 4 * weight.nbytes
-    assert len(report.unfused) == 3 * 8
-    assert len({kernel.source for kernel in report.kernels}) < 8  # the chunks share theirs
+    # The head's kernels write the logits. Others read them once and write their gradient once.
+    heads = [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
+    others = [kernel for kernel in report.kernels if kernel.scheduler != "matmul"]
+    assert sum(kernel.bytes_moved for kernel in others) < 2 * logits + 5 * weight.nbytes
+    assert (len(heads), len(report.unfused)) == (4, 2 * 4)
+    assert len({kernel.source for kernel in report.kernels}) < 14  # the chunks share theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "words", "products"),
+    [
+        (plain, 128257, 1),
+        (shifted_with_cap_and_z_loss, 128256, 1),
+        (classes_in_the_middle, 128256, 1),
+        (checkpointed, 128256, 1),
+        (chosen_tokens, 128256, 1),
+        (distillation, 128256, 2),
+    ],
+)
+def test_chunks_are_longer_only_where_that_needs_no_more_memory(loss, words, products):
+    x, weight, target = full_size(16384, words=words)
+    _, peak = explain_with_peak(loss, x, weight, target, options={"chunk_losses": True})
+    made_weights = weight.nbytes * (words % 8 != 0 or products > 1)  # padded, or the teacher's
+    assert (
+        peak < (products + 1) * 2048 * words * 2 + 2 * weight.nbytes + made_weights + 3 * x.nbytes
+    )
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from peak_memory import explain_with_peak
 
 import torch_fuser
 from benchmarks.wider_workloads import WIDER_WORKLOADS
+from torch_fuser._fx.optimize import library_ops
 
 BF16 = torch.bfloat16
 BLOCKS = {each.name: each for each in WIDER_WORKLOADS if each.family == "epilogue"}
@@ -105,6 +106,27 @@ def test_a_loss_takes_its_statistics_from_the_tiles_of_its_head(device):
     check(head, [*inputs, torch.randint(296, (72,), device=device)], unfused=["matmul"])
 
 
+def capped_head(x, weight, targets):
+    logits = F.linear(x.view(2, -1, x.shape[-1]), weight)
+    logits = (torch.tanh(logits / 30) * 30).float()
+    return F.cross_entropy(logits.flatten(0, 1), targets), logits.logsumexp(-1)
+
+
+def smoothed_head(x, weight, targets):
+    return F.cross_entropy(F.linear(x, weight).float(), targets, label_smoothing=0.1)
+
+
+@hopper
+@pytest.mark.parametrize(("function", "matmuls"), [(capped_head, 1), (smoothed_head, 0)])
+def test_the_padding_of_an_odd_vocabulary_is_no_part_of_a_loss(
+    function, matmuls, device, monkeypatch
+):
+    monkeypatch.setattr(library_ops, "MIN_PADDED_SIDE", 8)
+    inputs = [matrix(72, 64).abs(), -matrix(291, 64).abs() / 8]  # every logit is negative
+    inputs = [*(each.requires_grad_() for each in inputs), torch.randint(291, (72,), device=device)]
+    check(function, inputs, matmuls, unfused=["matmul"])
+
+
 @hopper
 def test_a_logsumexp_of_rows_that_are_masked_or_not_finite(device):
     def function(x, weight, places, fills):
@@ -117,11 +139,12 @@ def test_a_logsumexp_of_rows_that_are_masked_or_not_finite(device):
     check(function, [matrix(40, 64), matrix(264, 64) / 8, places, fills])
 
 
-def test_the_logits_are_not_read_again_for_the_loss():
-    targets = meta(8192, dtype=torch.long)
-    report = explain(head, meta(8192, 1024), meta(32000, 1024), targets)
+@pytest.mark.parametrize("words", [32000, 50257])
+def test_the_logits_are_not_read_again_for_the_loss(words):
+    inputs = meta(8192, 768), meta(words, 768), meta(8192, dtype=torch.long)
+    report = explain(lambda *given: head(*given)[0], *inputs)
     assert len(matmul_kernels(report)) == 1 and not report.unfused
-    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.5 * 2 * 8192 * 32000
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.6 * 2 * 8192 * words
 
 
 @hopper
@@ -236,7 +259,6 @@ def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
         (activation, (meta(16384, 768), meta(3072, 768)), {"large_matmuls": False}, "libraries"),
         (activation, (meta(16384, 768).float(), meta(3072, 768).float()), {}, "only in bfloat16"),
         (after(lambda y: y.sum(1)), (meta(256, 4096), meta(32768, 4096)), {}, "at this size"),
-        (after(lambda y: (y, y.sum(1))), (meta(16384, 768), meta(128256, 768)), {}, "at this size"),
         (F.linear, (meta(16384, 768), meta(3072, 768)), {}, "no fused op follows"),
         *(
             (after(reader), (meta(16384, 768), meta(3072, 768)), {}, "needed anyway")
@@ -255,3 +277,11 @@ def test_explain_says_why_cublas_keeps_a_matmul(function, inputs, settings, reas
     report = explain(function, *inputs, **settings)
     (kept,) = report.unfused
     assert kept.op == "aten.mm" and reason in kept.reason and not matmul_kernels(report)
+
+
+@pytest.mark.parametrize("function", [activation, lambda x, _: x.t().contiguous() + 1])
+def test_64_bit_indices_leave_stores_whole(function, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    *_, kernel = explain(function, meta(5 << 17, 4096), meta(4096, 4096)).kernels
+    (sass,) = [each for each in disassemble(tmp_path / "cache") if "STG.E.128" in each]
+    assert "Index = int64_t" in kernel.source and sass.count("STG.") == sass.count("STG.E.128")

@@ -30,7 +30,7 @@ def test_an_op_may_be_the_first_thing_that_a_process_traces():
 
 def test_explain_example(capsys):
     runpy.run_path(str(EXAMPLES / "explain.py"))
-    assert "3 left to PyTorch" in capsys.readouterr().out
+    assert "2 left to PyTorch" in capsys.readouterr().out
 
 
 def test_demo(capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -97,6 +98,9 @@ class _Phase:
         excess = max(sum(found["bytes_moved"] for found in plan) - _traffic(call), 0)
         cut = [found for found in plan if found["cuts"] and found["scheduler"] != "matmul"]
         after_cuts = sum(found["bytes_moved"] for found in cut) or 1
+        # Adding up an epilogue's partial results costs less than the kernel that it spares.
+        after_matmuls = [b for a, b in itertools.pairwise(plan) if a["scheduler"] == "matmul"]
+        cut = [b for b in cut if b not in after_matmuls or "partial results" not in b["cuts"][0]]
         for found, nodes in zip(plan, _share_out(call.meta["sources"], plan)):
             if found in cut:
                 self._note_cuts(found["cuts"], nodes, excess * found["bytes_moved"] // after_cuts)

@@ -249,6 +249,11 @@ inline void writeMemory(T* address, const T& value) {
   emulator->write(address, &value, sizeof(T), alignof(T));
 }
 
+template <int Bytes>
+inline void writeAtOnce(Access<Bytes>* global, const Access<Bytes>& value) {
+  writeMemory(global, value);
+}
+
 // No other thread runs between the two.
 template <class T, class Update>
 inline void updateMemory(T* global, Update update) {

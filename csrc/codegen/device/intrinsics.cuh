@@ -140,6 +140,23 @@ FUSER_DEVICE void writeMemory(T* address, const T& value) {
   *address = value;
 }
 
+// To global memory, in one instruction. With 64-bit indices, the compiler may store word by word.
+template <int Bytes>
+FUSER_DEVICE void writeAtOnce(Access<Bytes>* global, const Access<Bytes>& value) {
+  const size_t address = __cvta_generic_to_global(global);
+  const uint32_t* words = value.words;
+  if constexpr (Bytes == 16) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else if constexpr (Bytes == 8) {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  } else {
+    *global = value;
+  }
+}
+
 template <class T>
 FUSER_DEVICE void addToMemory(T* global, T value) {
   atomicAdd(global, value);

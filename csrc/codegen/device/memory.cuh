@@ -125,7 +125,7 @@ FUSER_DEVICE void loadVector(Packed<S, N>& to, int position, const S* address) {
 }
 
 // Stores packed elements unchanged.
-template <int Width, class S, int N>
+template <int Width, bool IsAtOnce = false, class S, int N>
 FUSER_DEVICE void copyVector(S* address, const Packed<S, N>& from, int position) {
   using V = Vector<S, Width>;
   const int offset = position * static_cast<int>(sizeof(S));
@@ -138,7 +138,12 @@ FUSER_DEVICE void copyVector(S* address, const Packed<S, N>& from, int position)
       FUSER_UNROLL for (int w = 0; w < V::kAccessWords; ++w) {
         access.words[w] = from.words[(offset >> 2) + a * V::kAccessWords + w];
       }
-      writeMemory(reinterpret_cast<Access<V::kAccessBytes>*>(address) + a, access);
+      auto* to = reinterpret_cast<Access<V::kAccessBytes>*>(address) + a;
+      if constexpr (IsAtOnce) {
+        writeAtOnce(to, access);
+      } else {
+        writeMemory(to, access);
+      }
     }
   }
 }
@@ -160,9 +165,9 @@ FUSER_DEVICE Packed<S, Width> pack(const Value<S>* values) {
   return packed;
 }
 
-template <int Width, class S>
+template <int Width, bool IsAtOnce = false, class S>
 FUSER_DEVICE void storeVector(S* address, const Value<S>* values) {
-  copyVector<Width>(address, pack<Width, S>(values), 0);
+  copyVector<Width, IsAtOnce>(address, pack<Width, S>(values), 0);
 }
 
 // From global to shared memory, without registers. It has arrived after cpAsyncWait().

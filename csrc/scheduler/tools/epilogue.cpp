@@ -135,11 +135,17 @@ class EpilogueRewriter {
   }
 
   std::optional<int> replace(int index) {
+    const FlatValue& old = old_.values[index];
+    // The mainloop has rounded it.
+    if (old.op.kind == OpKind::Cast && old.type == mainloop_.dtype &&
+        contains(epilogue_.staged, old.operands[0])) {
+      return copies_.value(old.operands[0]);
+    }
     if (const int product = indexOf(epilogue_.staged, index); product >= 0) {
       return copies_.add({.op = {.kind = OpKind::Read, .expr = inHalf_ + product * widthOf(old_)},
                           .type = mainloop_.dtype,
                           .buffer = mainloop_.staged,
-                          .statement = old_.values[index].statement});
+                          .statement = old.statement});
     }
     if (!isReduction(index)) return std::nullopt;
     FlatValue value = copies_.draft(index);

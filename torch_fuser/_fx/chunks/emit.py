@@ -31,7 +31,7 @@ from torch_fuser._fx.chunks.rows import (
     shape_of,
 )
 from torch_fuser._fx.graph.buffers import has_effects, is_written
-from torch_fuser._fx.graph.fusibility import in_table
+from torch_fuser._fx.graph.fusibility import STARTS_SPAN, in_table
 from torch_fuser._fx.graph.nodes import (
     HALF_DTYPES,
     aten,
@@ -84,6 +84,7 @@ class Emitter:
         self._bounds: tuple[Any, Any, Any] = 0, 0, 0  # the chunk's start, end and length
         self._slices: dict[tuple[Node, Use], Node] = {}
         self._inner: dict[Any, Node] = {}
+        self._starts_span = False
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(arg, Node) for arg in args) and target.__module__ == "_operator":
@@ -95,6 +96,8 @@ class Emitter:
             node.meta.setdefault("origin", (self._model.name, self._model.target))
         node.meta["partitioner_tag"] = "is_backward" if self._in_backward else "is_forward"
         node.meta["val"] = self._rewriter.evaluate(node)
+        if self._starts_span:
+            self._pinned(node).meta[STARTS_SPAN], self._starts_span = True, False
         return node
 
     def _shape(self, sizes: Sequence[Any]) -> list[Any]:
@@ -247,9 +250,6 @@ class Emitter:
             sizes = self._shape(self._chunk_shape(shape, use))
             args = *args[:position], sizes, *args[position + 1 :]
         result = self._call(node.target, *args, **kwargs)
-        if node is next(iter(self._loop.body)):
-            # Or the kernels of several chunks would be merged, and all their logits kept for that.
-            result.meta["barrier"] = True
         return self._pinned(result) if node in self._loop.head.products else result
 
     def _pinned(self, node: Node) -> Node:
@@ -285,15 +285,24 @@ class Emitter:
         return self._call(aten.add.Tensor, total, part) if total else part
 
     def _chunk(self, pieces: dict[Node, list[Any]], totals: dict[Node, Node]) -> None:
-        # Before the barrier, or each chunk's program would hold its bounds and be compiled anew.
+        # Before the span, or each chunk's program would hold its bounds and be compiled anew.
         self._inner = {}
         self._slices = {
             key: self._pinned(self._call(aten.slice.Tensor, table, 0, *self._bounds[:2]))
             for key, table in self._tables.items()
         }
-        for node, uses in self._loop.body.items():
+        for span in self._loop.spans:
+            # Or the kernels of several chunks would be merged, and all their logits kept for that.
+            self._starts_span = True
+            self._inner = {key: each for key, each in self._inner.items() if key in self._loop.body}
+            self._span(span, pieces, totals)
+
+    def _span(
+        self, span: list[Node], pieces: dict[Node, list[Any]], totals: dict[Node, Node]
+    ) -> None:
+        for node in span:
             self._model = node
-            if node in uses:
+            if node in self._loop.body[node]:
                 self._inner[node] = self._compute(node)
             elif axes := self._within_rows(node):
                 self._inner[node] = self._reduce(node, self._inner[node.all_input_nodes[0]], axes)

@@ -91,9 +91,29 @@ class Loop:
     exits: list[Node]
     body: dict[Node, dict[Node, Use]]
     """What each chunk computes, products first, and where each op finds the rows."""
+    spans: list[list[Node]]
+    """The body, in parts that share no kernel. A wide value may be in several."""
+    needs_one_tensor: bool
+    """Whether a chunk holds only one tensor of its logits' size at a time."""
 
 
-def plan_loop(head: Head, exits: set[Node], given: Node | None = None) -> Loop:
+def _in_spans(head: Head, body: list[Node], gradients: set[Node]) -> tuple[list[list[Node]], bool]:
+    """First the logits and all that is made of their rows. Then their gradient, from the logits
+    again, in a kernel that can overwrite them since it reduces nothing.
+    """
+    wide = head.wide.intersection(body) - head.products
+    last = {node for node in gradients if node.users.keys().isdisjoint(body)}
+    second = reachable(last, lambda node: wide.intersection(node.all_input_nodes))
+    if len(head.products) > 1 or any(map(is_reduction, second)):
+        return [body], False
+    small = set(body) - head.wide - last
+    if not (small and second):
+        return [body], True
+    first = reachable(set(body) - second, lambda node: filter(body.count, node.all_input_nodes))
+    return [[node for node in body if node in nodes] for nodes in (first, second)], True
+
+
+def plan_loop(head: Head, exits: set[Node], backward: set[Node], given: Node | None = None) -> Loop:
     """The loop computes the exits, and whatever lies between them and the products.
 
     So the small values on the way from a row's maximum to its gradient are computed in it, but
@@ -130,4 +150,9 @@ def plan_loop(head: Head, exits: set[Node], given: Node | None = None) -> Loop:
     if len({str(shape_of(product)[0]) for product in head.products}) > 1:
         raise NotByRowsError("they meet a product with another number of rows")
     first = [node for node in sorted(body & head.products) if body.isdisjoint(node.all_input_nodes)]
-    return Loop(head, sorted(exits), {node: uses[node] for node in (*first, *sorted(body))})
+    # The weight's gradient is last, so that no chunk is left when its sum is rounded.
+    order = sorted(
+        body, key=lambda node: (node.target in PRODUCTS and node not in uses[node], node)
+    )
+    ordered = {node: uses[node] for node in (*first, *order)}
+    return Loop(head, sorted(exits), ordered, *_in_spans(head, list(ordered), exits & backward))

@@ -9,6 +9,7 @@ The second way takes four matmuls instead of three, so it waits for larger logit
 
 import contextlib
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _LEAST_WIDENING = 4
 # A chunk has at least about so many rows and bytes. With fewer, its matmuls would not fill a GPU,
 # and would wait for the sum of the weight's gradient to be read and written.
 CHUNK_ROWS, CHUNK_BYTES = 2048, 2**29
+LONGER = 2  # times those rows, where the gradient takes no memory beside the logits
 LEAST_BYTES, LEAST_BYTES_TO_RECOMPUTE = 2 * 10**9, 8 * 10**9  # of logits
 _MOST_CHUNKS = 64
 _LEAST_GAIN = 1.5  # how many times less memory the chunks must need
@@ -77,12 +79,13 @@ class _Budget:
     def least_rows(self, least_bytes: int) -> int:
         return max(self._least, 0 if self._is_asked_for else least_bytes // self._row_bytes)
 
-    def count(self) -> int:
+    def count(self, loops: list[Loop]) -> int:
         """Symbolic rows get another number of chunks when they have doubled or halved."""
-        count = min(math.ceil(hint(self.rows) / self._chunk), _MOST_CHUNKS)
-        _holds(self.rows >= count * self._chunk // 2)
+        chunk = self._chunk * (LONGER if all(loop.needs_one_tensor for loop in loops) else 1)
+        count = min(math.ceil(hint(self.rows) / chunk), _MOST_CHUNKS)
+        _holds(self.rows >= count * chunk // 2)
         if count < _MOST_CHUNKS:
-            _holds(self.rows <= 2 * count * self._chunk)
+            _holds(self.rows <= 2 * count * chunk)
         return int(count)
 
 
@@ -90,11 +93,17 @@ def _scaled(gradient: Tensor, scale: Tensor) -> Tensor:
     return upcast(gradient) * scale
 
 
+def _round_alike(rewriter: Rewriter, loops: list[Loop]) -> None:
+    counts = Counter(node for loop in loops for span in loop.spans for node in span)
+    mark_rounding(rewriter.graph, {node for node in counts if counts[node] > 1}, lambda _: False)
+
+
 def _in_one_loop(rewriter: Rewriter, head: Head, backward: set[Node], budget: _Budget) -> Any:
     for scale, scaled in find_scales(head.exits & backward, backward):
         with contextlib.suppress(NotByRowsError):
-            emitter = Emitter(rewriter, plan_loop(head, head.exits, scale), in_backward=False)
-            count = budget.count()
+            loop = plan_loop(head, head.exits, backward, scale)
+            _round_alike(rewriter, [loop])
+            emitter, count = Emitter(rewriter, loop, in_backward=False), budget.count([loop])
             with rewriter.without_guards():
                 emitter.take_as_one(scale, scaled)
                 results = emitter.emit(count)
@@ -105,10 +114,9 @@ def _in_one_loop(rewriter: Rewriter, head: Head, backward: set[Node], budget: _B
 
 
 def _in_own_loops(rewriter: Rewriter, loops: list[Loop], budget: _Budget) -> dict[Node, Any]:
-    twice = loops[0].body.keys() & loops[1].body.keys() if loops[1:] else ()
-    mark_rounding(rewriter.graph, twice, lambda _: False)
+    _round_alike(rewriter, loops)
     results: dict[Node, Any] = {}
-    count = budget.count()
+    count = budget.count(loops)
     with rewriter.without_guards():
         for position, loop in enumerate(loops):
             results |= Emitter(rewriter, loop, in_backward=position > 0).emit(count)
@@ -130,7 +138,7 @@ def _chunk(rewriter: Rewriter, head: Head) -> dict[Node, Any]:
     is_dearer = backward_exits and not is_recomputed
     if is_dearer and (results := _in_one_loop(rewriter, head, backward, budget)):
         return dict(results)
-    loops = [plan_loop(head, exits) for exits in (forward_exits, backward_exits) if exits]
+    loops = [plan_loop(head, exits, backward) for exits in (forward_exits, backward_exits) if exits]
     if is_dearer and not _holds(budget.rows >= budget.least_rows(LEAST_BYTES_TO_RECOMPUTE)):
         raise NotByRowsError(NEEDS_FOURTH_PRODUCT)
     return _in_own_loops(rewriter, loops, budget)

@@ -4,7 +4,7 @@ import operator
 
 from torch.fx import Graph, Node
 
-from torch_fuser._fx.graph.fusibility import family_of, is_fusible
+from torch_fuser._fx.graph.fusibility import STARTS_SPAN, family_of, is_fusible
 from torch_fuser._fx.graph.nodes import (
     RESHAPES,
     argument,
@@ -23,7 +23,7 @@ from torch_fuser._fx.graph.nodes import (
 from torch_fuser._options import Options
 
 _SLICES = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
-_POINTWISE = ("pointwise", "activation", "cast")
+POINTWISE = ("pointwise", "activation", "cast")
 # Those whose partial results are small beside the elements that they stand for.
 _OF_ROWS = (
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
@@ -36,12 +36,14 @@ class KeptError(Exception):
 
 
 def library_depths(graph: Graph, options: Options) -> dict[Node, int]:
-    """How many ops of PyTorch's come before each value, on the longest path."""
+    """How many ops of PyTorch's come before each value, on the longest path. A span counts too."""
     depths: dict[Node, int] = {}
+    least = 0
     for node in graph.nodes:
+        least = max(depths.values()) + 1 if STARTS_SPAN in node.meta else least
         is_free = is_view(node) or node.target is operator.getitem or not tensors_of(node)
         is_call = node.op == "call_function" and not (is_free or is_fusible(node, options))
-        depths[node] = max((depths[source] for source in node.all_input_nodes), default=0) + is_call
+        depths[node] = max([least, *map(depths.__getitem__, node.all_input_nodes)]) + is_call
     return depths
 
 
@@ -62,11 +64,11 @@ def _sums_columns(node: Node) -> bool:
     return is_sum and _reduced_axes(node) == list(range(-value(node.args[0]).dim(), -1))
 
 
-def _reduces_rows(node: Node) -> bool:
+def reduces_rows(node: Node) -> bool:
     return node.target in _OF_ROWS and _reduced_axes(node) == [-1]
 
 
-def _sums_exponentials(shifted: Node) -> bool:
+def sums_exponentials(shifted: Node) -> bool:
     """Whether it is the x - max(x) of a sum(exp(x - max(x))), which kernels compute in one pass."""
     if shifted.target is not aten.sub.Tensor or shifted.kwargs or len(shifted.users) != 1:
         return False
@@ -77,7 +79,7 @@ def _sums_exponentials(shifted: Node) -> bool:
         and largest.args[0] is x
         and argument(largest, "keepdim")
         and exp.target is aten.exp.default
-        and all(user.target is aten.sum.dim_IntList and _reduces_rows(user) for user in exp.users)
+        and all(user.target is aten.sum.dim_IntList and reduces_rows(user) for user in exp.users)
     )
 
 
@@ -99,7 +101,7 @@ class Epilogue:
                 if self._follows(user, source):
                     seen.add(user)
                     pending.append(user)
-        self.reduces_rows = any(map(_reduces_rows, self.ops))
+        self.reduces_rows = any(map(reduces_rows, self.ops))
         if not self._needs_one_pass():
             raise KeptError("the kernel that reads its result is needed anyway")
         if not self.ops:
@@ -126,17 +128,18 @@ class Epilogue:
             return False
         if is_view(node) and self._keeps_places(node):
             return True
-        if all(map(self._is_later, readers(node) if is_view(node) else [node])):
+        reading = [*readers(node)] if is_view(node) else [node]
+        if all(map(self._is_later, reading)):
             self.stores_product |= base_of(source) is self.product
             return False
-        if self._picks_from_rows(node):
+        if all(map(self._picks_from_rows, reading)):
             self.stores_product = self._is_gathered = True
             return False
-        is_pointwise = family_of(node.target) in _POINTWISE and not is_view(node)
+        is_pointwise = family_of(node.target) in POINTWISE and not is_view(node)
         if (is_pointwise and numel(value(node)) == numel(value(source))) or _joins_columns(node):
             self.ops.add(node)
             return True
-        if not (_sums_columns(node) or _reduces_rows(node)):
+        if not (_sums_columns(node) or reduces_rows(node)):
             raise KeptError("the kernel that reads its result is needed anyway")
         self.ops.add(node)
         return False
@@ -145,12 +148,12 @@ class Epilogue:
         """No block has a whole row, so nothing of the epilogue may wait for one."""
         if not self.reduces_rows:
             return not self._is_gathered
-        pending = [*filter(_reduces_rows, self.ops)]
+        pending = [*filter(reduces_rows, self.ops)]
         seen = set(pending)
         while pending:
             for user in pending.pop().users.keys() - seen:
                 seen.add(user)
-                if user in self.ops and not _sums_exponentials(user):
+                if user in self.ops and not sums_exponentials(user):
                     return False
                 if user not in self.ops and self._depths[user] <= self._depths[self.product]:
                     pending.append(user)
@@ -161,7 +164,7 @@ class Epilogue:
         pending = list({*map(base_of, op.all_input_nodes)} - {self.product, *self.ops})
         for node in pending:
             if is_tensor(node) and 2 * numel(value(node)) >= numel(value(self.product)):
-                if not (is_fusible(node, self._options) and family_of(node.target) in _POINTWISE):
+                if not (is_fusible(node, self._options) and family_of(node.target) in POINTWISE):
                     return True
                 pending += {*map(base_of, node.all_input_nodes)} - {*pending}
         return False

@@ -5,12 +5,15 @@ kernel of its own, and where its tiles fill the GPU. The choice comes after the 
 every large matmul is a library call.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from torch_fuser._fx.execute.epilogues import Epilogue, KeptError, library_depths
+from torch_fuser._fx.execute.padded_rows import reduce_padded_rows
 from torch_fuser._fx.graph.fusibility import (
     KEPT_PRODUCT,
     LARGE_PRODUCT,
@@ -36,9 +39,7 @@ LEAST_FILL = 0.9
 _DEPTH_PER_SAVED_BYTE = 3600
 # Up to here, one wave takes so little time that zeroing its counter costs what it saves.
 SHORT_DEPTH = 1024
-# The elements of a result whose rows are reduced. Fewer are read back from L2. More were measured
-# to be slower than with cuBLAS, and their partial results would add to the peak of memory.
-REDUCED_ELEMENTS = range(1 << 24, 10**9)
+LEAST_REDUCED = 1 << 24  # elements of a result whose rows are reduced. Fewer are read back from L2.
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
@@ -107,25 +108,35 @@ def _take(epilogues: list[Epilogue], options: Options) -> None:
         raise KeptError(f"tiles of {_TILE} x {_TILE} would leave over a tenth of the GPU idle")
     if k <= SHORT_DEPTH and hint(m) * columns <= clusters * _TILE**2:
         raise KeptError("it is one short wave of tiles, which cannot hide an epilogue")
-    if any(each.reduces_rows for each in epilogues) and hint(m) * n not in REDUCED_ELEMENTS:
+    if any(each.reduces_rows for each in epilogues) and hint(m) * n < LEAST_REDUCED:
         raise KeptError("reducing its rows gains nothing at this size")
     for each in epilogues:
         each.product.meta[LARGE_PRODUCT] = True
+
+
+@contextlib.contextmanager
+def _noting_reason(product: Node) -> Iterator[None]:
+    try:
+        yield
+    except KeptError as reason:
+        product.meta[KEPT_PRODUCT] = str(reason)
 
 
 def take_large_products(rewriter: Rewriter) -> None:
     options, graph = rewriter.options, rewriter.graph
     if not options.large_matmuls or options.eager_rounding or options.keeps_autograd:
         return
-    depths = library_depths(graph, options)
-    epilogues = []
+    products, epilogues = [], []
     for node in graph.nodes:
         if node.target in _PRODUCTS and not is_fusible(node, options):
-            try:
+            with _noting_reason(node):
                 _check_operands(node, options)
-                epilogues.append(Epilogue(node, depths, options))
-            except KeptError as reason:
-                node.meta[KEPT_PRODUCT] = str(reason)
+                reduce_padded_rows(rewriter, node)
+                products.append(node)
+    depths = library_depths(graph, options)
+    for node in products:
+        with _noting_reason(node):
+            epilogues.append(Epilogue(node, depths, options))
     while epilogues:
         last = epilogues.pop()
         rivals = [each for each in epilogues if each.ops & last.ops]

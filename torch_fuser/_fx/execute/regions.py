@@ -14,6 +14,7 @@ from torch_fuser._fx.graph.buffers import has_effects, is_written
 from torch_fuser._fx.graph.fusibility import (
     DTYPES,
     LARGE_PRODUCT,
+    STARTS_SPAN,
     in_table,
     is_reduction,
     library_refusal,
@@ -79,6 +80,7 @@ class _Op:
     cheap: bool
     rounded: bool
     leads: bool
+    starts_span: bool
 
 
 @dataclass
@@ -210,11 +212,12 @@ class _Builder:
             results=self._add_results(node),
             device=str(results[0].device) if results else "",
             refusal=reason,
-            barrier=(is_kept and not (is_write and not reason)) or "barrier" in node.meta,
+            barrier=is_kept and not (is_write and not reason),
             aliases=is_view(node) and bool(reason or not in_table(node.target)),
             cheap=node in self.cheap,
             rounded=node.meta.get("rounded", False),
             leads=LARGE_PRODUCT in node.meta,
+            starts_span=STARTS_SPAN in node.meta,
         )
 
 

@@ -27,6 +27,7 @@ from torch_fuser._options import Options, short_name
 DTYPES = frozenset(getattr(torch, name) for name in native.supported_dtypes())
 # Keys of a node's meta. The last holds why cuBLAS keeps a product.
 SMALL_PRODUCT, LARGE_PRODUCT, KEPT_PRODUCT = "small_product", "large_product", "kept_product"
+STARTS_SPAN = "starts_span"  # no earlier node shares a region with this one, or with a later one
 
 
 @functools.cache
