@@ -1,4 +1,4 @@
-"""erfinv, erfcx, the Bessel functions and the gamma function's derivatives, over their domains."""
+"""erfinv, erfcx, GELU, the Bessel functions and the polygamma functions, over their domains."""
 
 import math
 
@@ -70,3 +70,13 @@ def test_higher_orders_of_polygamma(order, dtype, device):
 def test_polygamma_trains_fused(device):
     x = (torch.rand(5, 40, device=device) + 0.5).requires_grad_()
     assert_like_eager(lambda x: torch.polygamma(1, x) + torch.polygamma(2, x), [x])
+
+
+def test_gelu_of_every_bfloat16(device):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.bfloat16)
+    program = "fuser 1\n%x = tensor\n%y = aten.gelu.default(%x)\nreturn %y"
+    with assert_fused(launches=1):
+        (actual,) = torch.ops.fuser.run(program, [x], [])
+    exact = x.double() * torch.special.erfc(-x.double() / math.sqrt(2)) / 2
+    # Half a unit in the last place, and a fortieth.
+    torch.testing.assert_close(actual.double(), exact, rtol=2**-8 + 1e-4, atol=1e-7, equal_nan=True)

@@ -41,6 +41,18 @@ Term normalDistribution(Args x, Term value, Term bellOfValue) {
   return where(value < 0, tail, 1 - tail);
 }
 
+// With two thirds of those instructions, which counts in a matmul's epilogue. The tail's logarithm
+// is a minimax fit, which falls all the way. From -4 on, the result is off by under 1e-4 of itself.
+Term normalDistributionForBFloat16(Term value) {
+  const Term distance = absolute(value);
+  Term exponent = -0.000369947747;
+  for (const double coefficient : {0.00630513136, -0.0498480706, -0.461891908, -1.15030039, -1.0}) {
+    exponent = mulAdd(exponent, distance, coefficient);
+  }
+  const Term tail = compute(Math::FastExp2, {exponent});
+  return where(value < 0, tail, 1 - tail);
+}
+
 bool usesTanh(Args x) {
   const std::string form = x.call.text(x.call.find("approximate"));
   FUSER_SUPPORTED(form == "none" || form == "tanh", "no approximation ", form);
@@ -49,6 +61,7 @@ bool usesTanh(Args x) {
 
 Term gelu(Args x) {
   if (usesTanh(x)) return x[0] * tanhGeluGate(x, x[0], x[0] * x[0]);
+  if (x.dtype() == DType::BFloat16) return x[0] * normalDistributionForBFloat16(x[0]);
   return x[0] * normalDistribution(x, x[0], bell(x, x[0]));
 }
 
