@@ -24,7 +24,7 @@ that PyTorch decomposes into them. Overloads are in brackets, unless the only on
 
 Kernels take float64, float32, float16, bfloat16, int64, int32, int16, int8, uint8 and bool. A call
 that they cannot take runs in PyTorch and gives eager's result: `index` with a mask, `arange` of
-integers with fractional bounds, norms of empty tensors, and batch norm of a permuted tensor if the
+int64 with fractional bounds, norms of empty tensors, and batch norm of a permuted tensor if the
 program gives no `order` for its results.
 
 They also take float8_e4m3fn, float8_e5m2 and float8_e8m0fnu, in `where` and in the families cast,

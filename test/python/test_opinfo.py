@@ -43,8 +43,10 @@ LEFT_TO_PYTORCH = {
         call.name in ("aten.index.Tensor", "aten.index_put.default")
         and dtypes_of(call) & {torch.bool, torch.uint8}
     ),
-    "the length of a range of integers with fractional bounds depends on its dtype": lambda call: (
-        "arange" in call.name and any(bound % 1 for bound in call.args)
+    "PyTorch's versions differ on a range of int64 with fractional bounds": lambda call: (
+        "arange" in call.name
+        and call.kwargs.get("dtype") == torch.int64
+        and any(bound % 1 for bound in call.args)
     ),
     "nobody needs these on integers or bools": lambda call: (
         call.name in ("aten.native_dropout_backward.default", "aten.square.default")
@@ -56,10 +58,6 @@ LEFT_TO_PYTORCH = {
     "a position does not fit beside 64 bits, and PyTorch is faster at a long sort": lambda call: (
         TABLE[call.name] == "sort"
         and (call.args[0].element_size() == 8 or max(call.args[0].shape, default=0) > 4096)
-    ),
-    "only cuBLAS multiplies float64, and nothing on a GPU integers": lambda call: (
-        TABLE[call.name] == "product"
-        and not dtypes_of(call) <= {torch.float32, torch.float16, torch.bfloat16}
     ),
     "an empty input has no statistics": lambda call: (
         "norm" in call.name and not call.args[0].numel()

@@ -75,11 +75,7 @@ void emptyPermuted(OpCall& call) {
   yieldFilled(call, {}, shape, dtypeOf(call, call.defaultDType()), order);
 }
 
-void integerRange(OpCall& call, const Expr& start, const Expr& end, int64_t step) {
-  const Expr span = step > 0 ? end - start : start - end;
-  FUSER_SUPPORTED(step != 0 && step != INT64_MIN && !call.sizes.isLess(span, 0),
-                  "the step does not lead to the end");
-  const Expr length = call.sizes.extent(ceilDiv(span, Expr(std::abs(step))));
+void yieldIntegers(OpCall& call, const Expr& length, const Expr& start, int64_t step) {
   const DType dtype = dtypeOf(call, DType::Int64);
   FUSER_SUPPORTED(dtype != DType::Bool, "it does not make bool");
   // Indices may be computed in 32 bits, so a large start or step is applied to values.
@@ -87,6 +83,13 @@ void integerRange(OpCall& call, const Expr& start, const Expr& end, int64_t step
   if (step != 1) values = values * sizeValue(call.fusion, step);
   if (start != 0) values = values + sizeValue(call.fusion, start);
   call.yield(as(as(values, computeType(dtype)), dtype), dtype);
+}
+
+void integerRange(OpCall& call, const Expr& start, const Expr& end, int64_t step) {
+  const Expr span = step > 0 ? end - start : start - end;
+  FUSER_SUPPORTED(step != 0 && step != INT64_MIN && !call.sizes.isLess(span, 0),
+                  "the step does not lead to the end");
+  yieldIntegers(call, call.sizes.extent(ceilDiv(span, Expr(std::abs(step)))), start, step);
 }
 
 void range(OpCall& call) {
@@ -107,9 +110,15 @@ void range(OpCall& call) {
   if (!isFloating(dtype) && std::ranges::all_of(bounds, isWhole)) {
     return integerRange(call, std::llround(first), std::llround(bounds[1]), std::llround(stride));
   }
-  FUSER_SUPPORTED(steps >= 0 && steps < 0x1p62 && isFloating(dtype),
-                  "the range is not one of floats");
-  const Term index = indexAlong(call.fusion, {static_cast<int64_t>(std::ceil(steps))}, 0);
+  FUSER_SUPPORTED(steps >= 0 && steps < 0x1p62, "the step does not lead to the end");
+  const auto length = static_cast<int64_t>(std::ceil(steps));
+  if (!isFloating(dtype)) {
+    // Eager counts with the fractions, and then drops them. Of int64, its versions differ.
+    FUSER_SUPPORTED(dtype != DType::Int64 && std::abs(first) < 0x1p53 && std::abs(stride) < 0x1p53,
+                    "the range is one of int64 with fractional bounds");
+    return yieldIntegers(call, length, static_cast<int64_t>(first), static_cast<int64_t>(stride));
+  }
+  const Term index = indexAlong(call.fusion, {length}, 0);
   call.yield(as(mulAdd(as(index, computeType(dtype)), stride, first), dtype), dtype);
 }
 

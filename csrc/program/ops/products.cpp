@@ -11,8 +11,8 @@ Term multiply(OpCall& call, int first, int rank) {
   const ProgramValue left = call.tensor(first);
   const ProgramValue right = call.tensor(first + 1);
   const DType dtype = left.dtype();
-  FUSER_SUPPORTED(right.dtype() == dtype && computeType(dtype) == DType::Float,
-                  "it takes two tensors of float32, float16 or bfloat16");
+  FUSER_SUPPORTED(right.dtype() == dtype && dtype != DType::Bool,
+                  "it takes two tensors of one dtype, other than bool");
   FUSER_SUPPORTED(left.rank() == rank && right.rank() == rank &&
                       call.sizes.isEqual(left.shape().back(), right.shape()[rank - 2]) &&
                       (rank == 2 || call.sizes.isEqual(left.shape()[0], right.shape()[0])),
@@ -22,6 +22,8 @@ Term multiply(OpCall& call, int first, int rank) {
   // [M, 1, K] and [1, N, K]
   Tensor* a = unsqueeze(call.rounded(left, dtype).get(), {rank - 1});
   Tensor* b = unsqueeze(permute(call.rounded(right, dtype).get(), transposed), {rank - 2});
+  if (computeType(dtype) != DType::Float)
+    return squeeze(sumOver(Term(a) * b, {rank}).get(), {rank});
   return squeeze(contract({.contraction = Contraction::Product, .source = dtype}, a, b), {rank});
 }
 
@@ -37,10 +39,13 @@ void addAndMultiply(OpCall& call) {
   }
   const double beta = toDouble(call.pinned(3));
   const double alpha = toDouble(call.pinned(4));
-  if (alpha != 1) result = result * alpha;
+  const auto scaled = [&](Term term, int position, double factor) {
+    if (factor == 1) return term;
+    return isFloating(dtype) ? term * factor : term * call.widened(position, dtype);
+  };
+  result = scaled(result, 4, alpha);
   // With a beta of 0, not even a NaN of the bias counts.
-  if (beta == 1) result = result + call.floating(0);
-  if (beta != 1 && beta != 0) result = result + call.floating(0) * beta;
+  if (beta != 0) result = result + scaled(call.widened(0, dtype), 3, beta);
   call.yield(result, dtype);
 }
 

@@ -242,7 +242,8 @@ void addAxisOps(OpTable& t) {
   t.add("dropout", "input, p, train",
         {.role = OpRole::MaybeView,
          .refusal = [](const std::vector<Operand>& operands) -> const char* {
-           return operands[2] == Operand{false} ? nullptr : "needs train=False: see fuser.dropout";
+           const bool dropsNothing = operands[2] == Operand{false} || operands[1] == Operand{0.0};
+           return dropsNothing ? nullptr : "needs train=False: see fuser.dropout";
          }},
         [](OpCall& call) { call.yieldValue(call.tensor(0)); });
   t.add("permute", "self, dims", kView,
