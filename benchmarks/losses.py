@@ -47,11 +47,14 @@ CASES: dict[str, tuple[Loss, tuple[int, int, int], bool]] = {
 }
 WAYS: dict[str, Callable[[Loss], Loss]] = {
     "whole": lambda loss: common.compiled(loss, "fuser", options={"chunk_losses": False}),
+    "whole, cuBLAS": lambda loss: common.compiled(
+        loss, "fuser", options={"chunk_losses": False, "large_matmuls": False}
+    ),
     "fuser": lambda loss: common.compiled(loss, "fuser"),
     "op": lambda _: torch_fuser.ops.linear_cross_entropy,
     "inductor": lambda loss: common.compiled(loss, "inductor"),
 }
-_SLOTS = 4
+_SLOTS = 8
 _MOST_DISTANCE = 0.01  # a few roundings of bfloat16
 
 

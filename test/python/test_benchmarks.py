@@ -77,7 +77,8 @@ def test_large_matmuls(tmp_path):
 @pytest.mark.slow
 def test_losses(tmp_path):
     table, results = benchmark("losses", "llama", "--no-inductor", folder=tmp_path)
-    assert "peak GB" in table and list(results["llama"]) == ["whole", "fuser", "op"]
+    assert "peak GB" in table
+    assert list(results["llama"]) == ["whole", "whole, cuBLAS", "fuser", "op"]
     assert all(way["distance"] < 0.01 for way in results["llama"].values())
 
 
