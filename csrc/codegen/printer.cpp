@@ -76,14 +76,16 @@ class Printer {
 
   void declareHardware() {
     const int cluster = kernel_.launched(Parallel::Cluster);
+    const int lanes = kernel_.launched(Parallel::ThreadX);
     const std::map<Parallel, std::string> sources = {
         {Parallel::BlockX, cluster > 1 ? str("blockIdx.x / ", cluster)
                            : part_     ? "block"
                                        : "blockIdx.x"},
         {Parallel::BlockY, "blockIdx.y"},
         {Parallel::Cluster, str("blockIdx.x % ", cluster)},
-        {Parallel::ThreadX, part_ == RunBy::Warp ? "threadIdx.x % 32" : "threadIdx.x"},
-        {Parallel::ThreadY, "threadIdx.y"}};
+        {Parallel::ThreadX, part_ == RunBy::Warp ? str("threadIdx.x % ", lanes) : "threadIdx.x"},
+        {Parallel::ThreadY,
+         part_ == RunBy::Warp ? str("threadIdx.x % 32 / ", lanes) : "threadIdx.y"}};
     for (const auto& [parallel, hardware] : kernel_.hardware) {
       if (hardware.index.isConstant()) continue;
       out_.line(str("const Index ", hardware.index.name(), " = ", sources.at(parallel), ";"));

@@ -69,7 +69,7 @@ PlannedKernel planPart(const ScheduledKernel& scheduled, const std::string& name
           .blocksY = lowered.hardware.at(Parallel::BlockY).launched,
           .scheduler = scheduled.scheduler,
           .statements = statementsOf(scheduled),
-          .cuts = {scheduled.cut},
+          .cuts = scheduled.cuts,
           .bytesMoved = scheduled.bytesMoved};
 }
 
@@ -161,8 +161,7 @@ ScheduledKernels planKernels(Fusion& fusion, const Program& program, const Devic
     for (ScheduledKernel& scheduled : piece.proposal.schedule(piece.flat)) {
       scheduled.isDependent = overlaps;
       scheduled.startsNextLate = isBoundByArithmetic;
-      if (!piece.isSibling)
-        cuts.push_back(schedules.size() == first ? piece.cuts : std::vector{scheduled.cut});
+      if (!piece.isSibling) cuts.push_back(schedules.size() == first ? piece.cuts : scheduled.cuts);
       (piece.isSibling ? schedules.back().siblings : schedules).push_back(std::move(scheduled));
     }
   }

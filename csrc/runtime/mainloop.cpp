@@ -38,7 +38,7 @@ class Wrapper {
     const std::string mainloop =
         str("Matmul<", type_, ", ", mainloop_.b.size(), ", ", flag(mainloop_.a.isAlongK), ", ",
             flag(mainloop_.b[0].isAlongK), ", ", flag(!mainloop_.biases.empty()), ", ",
-            flag(mainloop_.defers), ">");
+            flag(mainloop_.defers), ", ", flag(mainloop_.showsWholeRows), ">");
     std::vector<std::string> parameters = buffers_;
     appendAll(parameters, sizes_);
     appendAll(parameters, rest_);
@@ -53,6 +53,7 @@ class Wrapper {
             ");\n  });\n}\n");
     source.name = name;
     source.threadsX = Mainloop::kThreads;
+    source.threadsY = 1;
     source.clusterBlocks = 2;
     source.sharedBytes = Mainloop::kSharedBytes;
     source.architectureSuffix = "a";

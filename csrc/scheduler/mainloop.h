@@ -29,10 +29,6 @@ struct Mainloop {
   static constexpr int kThreads = 384;
   static constexpr int kSharedBytes = 231'584;
   static constexpr int64_t kTileSide = 256;  // of a cluster. Its products share the columns.
-  // What a warp shows the epilogue at once: half of its columns.
-  static constexpr int64_t kStagedRows = 16;
-  static constexpr int64_t kStagedColumns = 128;
-  static constexpr int64_t kStagedStride = 136;
 
   DType dtype = DType::BFloat16;
   Expr m;
@@ -45,6 +41,8 @@ struct Mainloop {
   int counter = 0;  // the buffer that counts the tiles taken
   int staged = 0;   // the one that stands for shared memory in the epilogue, and is never allocated
   bool defers = false;  // the epilogue, into the next tile's steps along K
+  bool showsWholeRows =
+      false;  // A warp shows the epilogue half of its rows, or else of its columns.
 };
 
 }  // namespace fuser

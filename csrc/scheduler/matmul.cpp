@@ -41,11 +41,11 @@ class MatmulPlanner {
     return {cost() + before->cost + (after ? after->cost : 0),
             [before = *before, after, flat = flat_, epilogue = epilogue_,
              mainloop = mainloop_](const FlatFusion& /*whole*/) {
-              ScheduledKernels kernels = inSequence(
-                  before.schedule(flat), alone(scheduleEpilogue(flat, epilogue, mainloop)),
-                  "the counter of its tiles must start at 0");
-              if (!after) return kernels;
-              return inSequence(std::move(kernels), after->schedule(flat), kPartialsReason);
+              // Neither is a cut: the small kernels cost less than the one that is spared.
+              ScheduledKernels kernels = before.schedule(flat);
+              kernels.push_back(scheduleEpilogue(flat, epilogue, mainloop));
+              if (after) std::ranges::move(after->schedule(flat), std::back_inserter(kernels));
+              return kernels;
             },
             /*isFinal=*/true};
   }

@@ -25,7 +25,7 @@ struct ScheduledKernel {
   Expr bytesMoved;
   bool isDependent = false;  // it is part of a chain of dependent launches
   bool startsNextLate = false;
-  std::string cut;  // for each but the first of a proposal, why it is a kernel of its own
+  std::vector<std::string> cuts;  // but for a proposal's first, why it is a kernel of its own
   std::vector<ScheduledKernel> siblings;  // that run in its launch, each on blocks of its own
   std::optional<Mainloop> mainloop;       // with one, the fusion is its epilogue, for one warp
 };

@@ -397,9 +397,9 @@ def test_at_full_size_it_needs_under_half_the_memory():
     # The head's kernels write the logits. Others read them once and write their gradient once.
     heads = [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
     others = [kernel for kernel in report.kernels if kernel.scheduler != "matmul"]
-    assert sum(kernel.bytes_moved for kernel in others) < 2 * logits + 5 * weight.nbytes
+    assert sum(kernel.bytes_moved for kernel in others) < 2 * logits + 4 * weight.nbytes
     assert (len(heads), len(report.unfused)) == (4, 2 * 4)
-    assert len({kernel.source for kernel in report.kernels}) < 14  # the chunks share theirs
+    assert len({kernel.source for kernel in report.kernels}) <= 12  # the chunks share theirs
 
 
 @pytest.mark.slow

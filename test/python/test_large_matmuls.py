@@ -11,6 +11,7 @@ from peak_memory import explain_with_peak
 
 import torch_fuser
 from benchmarks.wider_workloads import WIDER_WORKLOADS
+from torch_fuser._fx.execute import epilogues
 from torch_fuser._fx.optimize import library_ops
 
 BF16 = torch.bfloat16
@@ -139,12 +140,38 @@ def test_a_logsumexp_of_rows_that_are_masked_or_not_finite(device):
     check(function, [matrix(40, 64), matrix(264, 64) / 8, places, fills])
 
 
-@pytest.mark.parametrize("words", [32000, 50257])
-def test_the_logits_are_not_read_again_for_the_loss(words):
-    inputs = meta(8192, 768), meta(words, 768), meta(8192, dtype=torch.long)
+@hopper
+def test_a_head_that_is_one_tile_wide(device):
+    inputs = [matrix(72, 64), matrix(200, 64) / 2, torch.randint(200, (72,), device=device)]
+    check(head, inputs)
+
+
+@hopper
+@pytest.mark.parametrize("rows", [35, 313])  # which end in a warp's first half, and in its second
+def test_the_rows_of_two_gated_matmuls_are_reduced(rows, monkeypatch):
+    monkeypatch.setattr(epilogues.Epilogue, "_loads_rows", lambda *_: False)  # as a program may ask
+
+    def function(x, gate, up, bias):
+        gated = F.linear(x, gate, bias).sigmoid() * F.linear(x, up)
+        return gated, gated.amax(-1)
+
+    check(function, [matrix(rows, 64), *(matrix(2 * 136, 64) / 8).chunk(2), matrix(1, 136)[0]])
+
+
+def test_the_logits_are_not_read_again_for_the_loss():
+    report = explain(head, meta(8192, 1024), meta(32000, 1024), meta(8192, dtype=torch.long))
+    (product,) = matmul_kernels(report)
+    assert not report.unfused
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.5 * 2 * 8192 * 32000
+    # The rows' statistics are read once: 8 bytes for each tile that a row has.
+    assert report.kernels[report.kernels.index(product) + 1].bytes_moved < 8192 * 125 * 8 * 1.1
+
+
+def test_nor_are_those_of_a_padded_head():
+    inputs = meta(8192, 768), meta(50257, 768), meta(8192, dtype=torch.long)
     report = explain(lambda *given: head(*given)[0], *inputs)
     assert len(matmul_kernels(report)) == 1 and not report.unfused
-    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.6 * 2 * 8192 * words
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.5 * 2 * 8192 * 50257
 
 
 @hopper

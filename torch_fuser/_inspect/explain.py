@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -94,13 +93,10 @@ class _Phase:
                 raise plan
 
     def _add_plan(self, call: Node, plan: list[dict[str, Any]]) -> None:
-        # What the cuts cost is shared among the kernels that follow one. A matmul always does.
+        # What the cuts cost is shared among the kernels that follow one.
         excess = max(sum(found["bytes_moved"] for found in plan) - _traffic(call), 0)
-        cut = [found for found in plan if found["cuts"] and found["scheduler"] != "matmul"]
+        cut = [found for found in plan if found["cuts"]]
         after_cuts = sum(found["bytes_moved"] for found in cut) or 1
-        # Adding up an epilogue's partial results costs less than the kernel that it spares.
-        after_matmuls = [b for a, b in itertools.pairwise(plan) if a["scheduler"] == "matmul"]
-        cut = [b for b in cut if b not in after_matmuls or "partial results" not in b["cuts"][0]]
         for found, nodes in zip(plan, _share_out(call.meta["sources"], plan)):
             if found in cut:
                 self._note_cuts(found["cuts"], nodes, excess * found["bytes_moved"] // after_cuts)

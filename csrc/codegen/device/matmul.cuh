@@ -18,12 +18,14 @@ struct MatmulOperands {
 };
 
 // With `Defers`, a tile's epilogue runs beside the tensor cores: it starts the next tile's steps
-// along K itself, between its pieces.
-template <class S, int Products, bool AIsAlongK, bool BIsAlongK, bool HasBias, bool Defers>
+// along K itself, between its pieces. A half is 16 rows of 128 columns or, with `WholeRows`, 8 rows
+// of 256.
+template <class S, int Products, bool AIsAlongK, bool BIsAlongK, bool HasBias, bool Defers,
+          bool WholeRows>
 class Matmul {
  public:
-  // `epilogue(block, half, next)` gets a half as [16][kStagedStride]. Blocks count the halves
-  // along n, then the rows in groups of 16.
+  // `epilogue(block, half, next)` gets a half as [kHalfRows][kHalfStride], with the products side
+  // by side. Blocks count the halves along n, then along m.
   template <class Epilogue>
   static FUSER_DEVICE void run(const MatmulOperands<S>& operands, Epilogue epilogue) {
     if (threadIdx.x < kAnnounced) {
@@ -51,7 +53,8 @@ class Matmul {
  private:
   static constexpr uint32_t kStages = 4, kWarps = 8, kBoxBytes = 64 * 64 * 2;
   static constexpr uint32_t kTileColumns = 256 / Products;
-  static constexpr uint32_t kStagedStride = 128 + 8;  // so that 8 rows have different banks
+  static constexpr uint32_t kHalfRows = WholeRows ? 8 : 16;
+  static constexpr uint32_t kHalfStride = 2048 / kHalfRows + 8;  // 8 rows have different banks
   // The producer is never more than kStages + 1 tiles ahead of any warp of the cluster.
   static constexpr uint32_t kAnnounced = 8;
   static constexpr uint32_t kNoTile = ~0u;  // a tile is its row times 2^16, plus its column
@@ -62,7 +65,7 @@ class Matmul {
   };
   struct Shared {
     Stage stages[kStages];
-    S halves[kWarps][16][kStagedStride];
+    S halves[kWarps][16 * (128 + 8)];  // which fits either shape
     uint64_t full[kStages], empty[kStages], announced[kAnnounced];
     uint32_t tiles[kAnnounced];
   };
@@ -208,45 +211,56 @@ class Matmul {
     // As in cuBLAS, the bias comes before the rounding: it may cancel most of the product.
     FUSER_DEVICE void take(const float (&sums)[128], const Bias& bias,
                            const MatmulOperands<S>& operands, uint32_t tile) {
+      uint32_t first[32];
       FUSER_UNROLL for (int j = 0; j < 32; ++j) {
         float values[] = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
         if constexpr (HasBias) {
           const uint32_t pair = shuffleFrom(~0u, bias.pairs[j / 8], j % 8 * 4 + lane() % 4, 32);
           FUSER_UNROLL for (int i = 0; i < 4; ++i) values[i] += unpackPair<S>(pair, i % 2);
         }
-        held_[2 * j % 32] = packPair<S>(values[0], values[1]);
-        held_[2 * j % 32 + 1] = packPair<S>(values[2], values[3]);
-        if (j == 15) showHeld();
+        FUSER_UNROLL for (int lower = 0; lower < 2; ++lower) {
+          const int place = WholeRows ? 32 * lower + j : 2 * j + lower;
+          (place < 32 ? first : held_)[place % 32] =
+              packPair<S>(values[2 * lower], values[2 * lower + 1]);
+        }
+        if (j == (WholeRows ? 31 : 15)) show(first);
       }
-      const uint32_t halves = (2 * operands.n + kTileColumns - 1) / kTileColumns;
-      const uint32_t rowGroup = firstRow(tile) / 16 + warp_, half = (tile & 0xffff) * 2;
-      firstBlock_ = rowGroup * halves + half;
-      halves_ = 16 * rowGroup >= operands.m ? 0 : half + 1 < halves ? 2 : 1;
-      isWhole_ = 16 * (rowGroup | 3) < operands.m;
+      constexpr uint32_t kAcross = WholeRows ? 1 : 2;  // halves in a tile's width
+      const uint32_t halves = (kAcross * operands.n + kTileColumns - 1) / kTileColumns;
+      const uint32_t row = firstRow(tile) + 16 * warp_, half = (tile & 0xffff) * kAcross;
+      const bool hasSecond = WholeRows ? row + 8 < operands.m : half + 1 < halves;
+      firstBlock_ = row / kHalfRows * halves + half;
+      toSecond_ = WholeRows ? halves : 1;
+      halves_ = row >= operands.m ? 0 : hasSecond ? 2 : 1;
+      isWhole_ = (row | (64 - kHalfRows)) < operands.m;
     }
 
-    // Whether all the warps of the warpgroup have rows, and so take the same way to a wgmma.
+    // Whether the warpgroup's last half has rows, so that its warps take the same way to a wgmma.
     FUSER_DEVICE bool isWhole() const { return isWhole_; }
 
     template <class Epilogue>
     FUSER_DEVICE void run(Epilogue epilogue, Sums& next) {
       FUSER_NO_UNROLL for (uint32_t half = 0; half < halves_; ++half) {
-        if (half == 1) showHeld();
-        epilogue(firstBlock_ + half, shared().halves[warp_][0], next);
+        if (half == 1) show(held_);
+        epilogue(firstBlock_ + half * toSecond_, shared().halves[warp_], next);
       }
     }
 
    private:
-    FUSER_DEVICE void showHeld() {
+    FUSER_DEVICE void show(const uint32_t (&half)[32]) {
       syncWarp();
-      S* row = shared().halves[warp_][lane() % 16] + lane() / 16 * 8;
-      FUSER_UNROLL for (int i = 0; i < 8; ++i) storeMatrices(row + 16 * i, held_ + 4 * i);
+      S* row = shared().halves[warp_] + lane() % kHalfRows * kHalfStride + lane() / kHalfRows * 8;
+      FUSER_UNROLL for (int i = 0; i < 8; ++i) {
+        const int box = i / 2;
+        const int inWhole = box % Products * kTileColumns + box / Products * 64 + i % 2 * 32;
+        storeMatrices(row + (WholeRows ? inWhole : 16 * i), half + 4 * i);
+      }
       syncWarp();
     }
 
     const uint32_t warp_;
     uint32_t held_[32] = {};
-    uint32_t firstBlock_ = 0, halves_ = 0;
+    uint32_t firstBlock_ = 0, toSecond_ = 1, halves_ = 0;
     bool isWhole_ = false;
   };
 

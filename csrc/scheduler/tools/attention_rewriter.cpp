@@ -202,7 +202,7 @@ ScheduledKernels AttentionRewriter::finish(Reindexer& side, const Sums& sums, co
   ScheduledKernels kernels = alone(scheduleLoops());
   for (ScheduledKernel& kernel :
        propose(second, device, SecondKernel::Forbidden).schedule(second)) {
-    kernel.cut = "the chunks of a softmax are combined by a second kernel";
+    kernel.cuts = {"the chunks of a softmax are combined by a second kernel"};
     kernels.push_back(std::move(kernel));
   }
   return kernels;

@@ -1,4 +1,4 @@
-// The epilogue is a kernel whose blocks are warps. Each takes 16 rows of a half tile,
+// The epilogue is a kernel whose blocks are warps. Each takes half of its 16 rows of a tile,
 // which it loads like any input. A lane takes one vector of several rows or, where rows are
 // reduced, several vectors of one.
 #include "scheduler/tools/epilogue.h"
@@ -12,22 +12,30 @@ namespace {
 
 using Reduces = Epilogue::Reduces;
 
-constexpr int64_t kLanesInReducedRow = 2;  // whose vectors make a whole sector
-constexpr int kDeferredPieces = 4;         // of a half, so that each fits beside its steps along K
+constexpr int64_t kHalfElements = 8 * Mainloop::kTileSide;
+constexpr int64_t kRowPadding = 8;     // in shared memory
+constexpr int kDeferredPieces = 4;     // of a half, so that each fits beside its steps along K
 constexpr int64_t kDeferredBytes = 6;  // loaded for an element, which must fit beside the next sums
 constexpr int64_t kLoadedBytes = 256;  // that a lane asks for at once
 constexpr int64_t kUnrolledInstructions = 1024;  // NVRTC's time grows with them
 
-int64_t widthOf(const FlatFusion& flat) {
-  return Mainloop::kStagedColumns / count(flat.contractions(Contraction::Matmul));
+// A half is as long as it can be along what is reduced, so that it leaves few partial results.
+int64_t heightOf(const Epilogue& epilogue) { return epilogue.reduces == Reduces::Rows ? 8 : 16; }
+
+int64_t strideOf(const Epilogue& epilogue) {
+  return kHalfElements / heightOf(epilogue) + kRowPadding;
 }
 
-// A lane takes all that it can of what is reduced, so that it leaves few partial results.
+int64_t widthOf(const FlatFusion& flat, const Epilogue& epilogue) {
+  return kHalfElements / heightOf(epilogue) / count(flat.contractions(Contraction::Matmul));
+}
+
+// Likewise, a lane takes all that it can of a reduced column.
 int64_t vectorOf(const Epilogue& epilogue) { return epilogue.reduces == Reduces::Columns ? 4 : 8; }
 
 int64_t lanesInRow(const FlatFusion& flat, const Epilogue& epilogue) {
-  return epilogue.reduces == Reduces::Rows ? kLanesInReducedRow
-                                           : widthOf(flat) / vectorOf(epilogue);
+  return epilogue.reduces == Reduces::Rows ? kWarpSize / heightOf(epilogue)
+                                           : widthOf(flat, epilogue) / vectorOf(epilogue);
 }
 
 class EpilogueRewriter {
@@ -36,9 +44,10 @@ class EpilogueRewriter {
       : old_(old), epilogue_(epilogue), mainloop_(std::move(mainloop)), flat_{old.source} {
     measure();
     mainloop_.defers = loadedBytes_ <= kDeferredBytes;
+    mainloop_.showsWholeRows = reducesRows();
     mainloop_.staged = count(old.source->buffers);
     old.source->buffers.push_back({.type = mainloop_.dtype,
-                                   .sizes = {Mainloop::kStagedRows * Mainloop::kStagedStride},
+                                   .sizes = {heightOf(epilogue) * strideOf(epilogue)},
                                    .strides = {1}});
     addAxes();
     copies_.intercept = [this](int value) { return replace(value); };
@@ -54,6 +63,7 @@ class EpilogueRewriter {
   ScheduledKernel schedule() const {
     AxisLoops loops(flat_, "matmul");
     loops.add(block_, Parallel::BlockX);
+    loops.add(team_, Parallel::ThreadY);
     loops.add(lane_, Parallel::ThreadX);
     const int inLane = loops.depth();
     loops.add(step_);
@@ -107,31 +117,32 @@ class EpilogueRewriter {
   }
 
   void addAxes() {
-    const int64_t width = widthOf(old_);
+    const int64_t height = heightOf(epilogue_);
+    const int64_t width = widthOf(old_, epilogue_);
     const int64_t vector = vectorOf(epilogue_);
     const int64_t lanes = lanesInRow(old_, epilogue_);
     const int64_t across = kWarpSize / lanes;
-    const int64_t rows = Mainloop::kStagedRows / across;  // of a lane
+    const int64_t rows = height / across;  // of a lane
     const int64_t unroll = reducesRows() ? 1 : chooseUnroll(rows);
     const Expr halves = ceilDiv(mainloop_.n, width);
-    block_ = addAxis(flat_, "block", ceilDiv(mainloop_.m, Mainloop::kStagedRows) * halves);
-    lane_ = addAxis(flat_, "lane", kWarpSize);
+    block_ = addAxis(flat_, "block", ceilDiv(mainloop_.m, height) * halves);
+    team_ = addAxis(flat_, "team", reducesRows() ? across : 1);
+    lane_ = addAxis(flat_, "lane", reducesRows() ? lanes : kWarpSize);
     step_ = addAxis(flat_, "step", reducesRows() ? width / vector / lanes : rows / unroll);
     unrolled_ = addAxis(flat_, "unrolled", unroll);
     vector_ = addRun(flat_, "vector", old_, epilogue_.columns, vector);
 
     const Expr rowGroup = block_ / halves;
     const Expr half = block_ % halves;
-    const Expr down = reducesRows() ? Expr(0) : step_ * unroll + unrolled_;
+    const Expr row = reducesRows() ? team_ : lane_ / lanes + (step_ * unroll + unrolled_) * across;
     const Expr right = reducesRows() ? step_ : Expr(0);
-    const Expr row = down * across + lane_ / lanes;
     const Expr column = (right * lanes + lane_ % lanes) * vector + vector_.index;
-    const Expr isRow = copies_.place(epilogue_.rows, rowGroup * Mainloop::kStagedRows + row);
+    const Expr isRow = copies_.place(epilogue_.rows, rowGroup * height + row);
     const Expr isColumn = copies_.place(epilogue_.columns, half * width + column);
-    inHalf_ = row * Mainloop::kStagedStride + column;
+    inHalf_ = row * strideOf(epilogue_) + column;
     isTerm_ = reducesRows() ? isColumn : isRow;
-    terms_ = flat_.axesOf(step_ + (reducesRows() ? vector_.index : unrolled_));
-    partial_ = reducesRows() ? half * lanes + lane_ % lanes : rowGroup * across + lane_ / lanes;
+    terms_ = flat_.axesOf(step_ + (reducesRows() ? lane_ + vector_.index : unrolled_));
+    partial_ = reducesRows() ? half : rowGroup * across + lane_ / lanes;
   }
 
   std::optional<int> replace(int index) {
@@ -142,10 +153,11 @@ class EpilogueRewriter {
       return copies_.value(old.operands[0]);
     }
     if (const int product = indexOf(epilogue_.staged, index); product >= 0) {
-      return copies_.add({.op = {.kind = OpKind::Read, .expr = inHalf_ + product * widthOf(old_)},
-                          .type = mainloop_.dtype,
-                          .buffer = mainloop_.staged,
-                          .statement = old.statement});
+      return copies_.add(
+          {.op = {.kind = OpKind::Read, .expr = inHalf_ + product * widthOf(old_, epilogue_)},
+           .type = mainloop_.dtype,
+           .buffer = mainloop_.staged,
+           .statement = old.statement});
     }
     if (!isReduction(index)) return std::nullopt;
     FlatValue value = copies_.draft(index);
@@ -163,9 +175,10 @@ class EpilogueRewriter {
   int64_t loadedBytes_ = 0;
   int64_t instructions_ = 0;
   Expr block_, lane_, step_, unrolled_;
+  Expr team_;  // the lanes that reduce one row together, if any do
   Run vector_;
   Expr inHalf_;
-  // Of a reduction: what a lane adds up, and which of the partial results that is.
+  // Of a reduction: what is added up here, and which of the partial results that is.
   AxisSet terms_ = 0;
   Expr isTerm_;
   Expr partial_;
@@ -174,10 +187,10 @@ class EpilogueRewriter {
 }  // namespace
 
 Expr countPartials(const FlatFusion& flat, const Epilogue& epilogue) {
-  const int64_t lanes = lanesInRow(flat, epilogue);
   if (epilogue.reduces == Reduces::Rows)
-    return ceilDiv(flat.volume(setOf(epilogue.columns)), widthOf(flat)) * lanes;
-  return ceilDiv(flat.volume(setOf(epilogue.rows)), Mainloop::kStagedRows) * (kWarpSize / lanes);
+    return ceilDiv(flat.volume(setOf(epilogue.columns)), widthOf(flat, epilogue));
+  return ceilDiv(flat.volume(setOf(epilogue.rows)), heightOf(epilogue)) *
+         (kWarpSize / lanesInRow(flat, epilogue));
 }
 
 ScheduledKernel scheduleEpilogue(const FlatFusion& flat, const Epilogue& epilogue,

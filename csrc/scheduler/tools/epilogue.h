@@ -20,7 +20,7 @@ struct Epilogue {
 Expr countPartials(const FlatFusion& flat, const Epilogue& epilogue);
 
 // A store of a reduction stands for those of all its partial results. The mainloop comes without
-// `staged` and `defers`.
+// `staged`, `defers` and `showsWholeRows`.
 ScheduledKernel scheduleEpilogue(const FlatFusion& flat, const Epilogue& epilogue,
                                  Mainloop mainloop);
 

@@ -30,8 +30,12 @@ TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& h
     if (const std::optional<FlatValue> load = handOver(i, first)) {
       value.operands = {count(second.values)};
       value.reduced = load->axes & ~value.axes;
-      second.values.push_back(*load);
       later[i] = true;
+      if (value.reduced == 0) {  // a lone partial result is the result
+        value = *load;
+      } else {
+        second.values.push_back(*load);
+      }
     }
     renumbered[i] = count(second.values);
     second.values.push_back(std::move(value));
@@ -55,7 +59,7 @@ TwoKernels divide(const FlatFusion& flat, const Indices& axes, const Handover& h
 }  // namespace
 
 ScheduledKernels inSequence(ScheduledKernels first, ScheduledKernels second, const char* reason) {
-  second.front().cut = reason;
+  second.front().cuts = {reason};
   std::ranges::move(second, std::back_inserter(first));
   return first;
 }
@@ -100,7 +104,7 @@ TwoKernels splitInGroups(const FlatFusion& flat, AxisSet axes, const Expr& group
     FlatValue load =
         loadOf(first.stores.emplace_back(storeToScratch(flat, index, groups)), value.type);
     load.op.expr = load.op.expr + later[splitAxis] * flat.volume(value.axes);
-    load.axes |= only(splitAxis);
+    if (groups != 1) load.axes |= only(splitAxis);
     return load;
   });
 }
