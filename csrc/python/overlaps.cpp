@@ -1,7 +1,9 @@
-// Where the arguments of a call lie: in the memory of one that the call writes to, or misaligned.
+// Where the arguments of a call lie: in the memory of one that the call writes to, misaligned, or
+// with other strides than expected.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 #include "python/bindings.h"
@@ -69,9 +71,27 @@ std::vector<int> findMisaligned(const py::list& values, uintptr_t bytes) {
   return positions;
 }
 
+// The strides that some arguments should have, by position.
+struct ExpectedStrides {
+  std::map<int, std::vector<int64_t>> strides;
+
+  std::vector<int> findOthers(const py::list& values) const {
+    std::vector<int> positions;
+    for (const auto& [position, expected] : strides) {
+      const py::object value = values[position];
+      if (THPVariable_Check(value.ptr()) && THPVariable_Unpack(value.ptr()).strides() != expected)
+        positions.push_back(position);
+    }
+    return positions;
+  }
+};
+
 void bindOverlaps(py::module_& module) {
   module.def("find_overlaps", findOverlaps);
   module.def("find_misaligned", findMisaligned);
+  py::class_<ExpectedStrides>(module, "ExpectedStrides", py::module_local())
+      .def(py::init<std::map<int, std::vector<int64_t>>>())
+      .def("find_others", &ExpectedStrides::findOthers);
 }
 
 const Bindings kBindings(bindOverlaps);

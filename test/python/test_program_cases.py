@@ -32,7 +32,7 @@ def test_random_programs_match_eager(first, device):
 
 
 def test_a_planted_fault_is_found_and_shrunk(device, monkeypatch):
-    monkeypatch.setattr("torch_fuser._fx.training.saved.InputLayouts.restore", lambda *_: None)
+    monkeypatch.setattr("torch_fuser._fx.training.saved.InputLayouts.make_restorer", lambda _: len)
     layers = [Layer(SMOOTH["linear"][2], "x", "z", "y0"), Layer("{y} = {a} * {b}", "y0", "z", "y1")]
     program = Program(tuple(layers), ("y1",), frozenset({"hooks", "contiguous saved tensors"}))
     assert "view size is not compatible" in checker.find_failure(program, device)

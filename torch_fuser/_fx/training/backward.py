@@ -160,10 +160,12 @@ class Backward:
         optional: list[int],
         run_variant: Callable[[tuple[int, ...], list[Any]], Any],
     ) -> BoxedFunction:
+        restore = layouts.make_restorer()
+
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
             warn_if_hooked(torch._C._current_autograd_node())
-            layouts.restore(inputs)
+            restore(inputs)
             return run_variant(tuple(i for i in optional if inputs[i] is None), inputs)
 
         return boxed(run)

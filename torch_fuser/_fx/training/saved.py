@@ -1,5 +1,6 @@
 """Makes sure that backward finds in each saved tensor what forward left there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch_fuser._fx.graph.nodes import (
     readers,
     value,
 )
+from torch_fuser._library import native
 
 
 def _described(graph: Graph, field: str) -> set[Any]:
@@ -87,7 +89,7 @@ class InputLayouts:
     """
 
     def __init__(self, backward: Graph) -> None:
-        self._strides: list[tuple[int, tuple[int, ...]]] = []
+        self._strides: dict[int, tuple[int, ...]] = {}
         self._orders: list[tuple[int, list[int]]] = []  # where sizes are symbolic
         for index, node in enumerate(backward.find_nodes(op="placeholder")):
             if not is_tensor(node) or value(node).layout != torch.strided:
@@ -96,7 +98,7 @@ class InputLayouts:
             if not is_tangent and (is_written(node) or not self._is_relied_on(node)):
                 continue
             if not tensor._has_symbolic_sizes_strides:
-                self._strides.append((index, tensor.stride()))
+                self._strides[index] = tensor.stride()
             elif is_dense(tensor) and not is_tangent:  # AOTAutograd sees to that
                 self._orders.append((index, axis_order(tensor)))
 
@@ -106,14 +108,18 @@ class InputLayouts:
         others = (reader.target for reader in readers(node) if not in_table(reader.target))
         return strides_matter(node) or any(target is not aten.mm.default for target in others)
 
-    def restore(self, inputs: list[Any]) -> None:
-        for index, strides in self._strides:
-            if inputs[index] is not None and inputs[index].stride() != strides:
-                inputs[index] = _with_strides(inputs[index], strides)
-        for index, order in self._orders:
-            if not (x := inputs[index]).permute(order).is_contiguous():
-                settings = {"dtype": x.dtype, "device": x.device}
-                inputs[index] = torch.empty_permuted(x.shape, order, **settings).copy_(x)
+    def make_restorer(self) -> Callable[[list[Any]], None]:
+        find_others = native.ExpectedStrides(self._strides).find_others
+
+        def restore(inputs: list[Any]) -> None:
+            for index in find_others(inputs):
+                inputs[index] = _with_strides(inputs[index], self._strides[index])
+            for index, order in self._orders:
+                if not (x := inputs[index]).permute(order).is_contiguous():
+                    settings = {"dtype": x.dtype, "device": x.device}
+                    inputs[index] = torch.empty_permuted(x.shape, order, **settings).copy_(x)
+
+        return restore
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
