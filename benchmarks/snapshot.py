@@ -75,7 +75,7 @@ def _cases() -> list[Case]:
     ]
 
 
-def _describe(tensor: torch.Tensor) -> list[Any]:
+def describe_tensor(tensor: torch.Tensor) -> list[Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return [dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), not tensor.is_meta]
 
@@ -87,7 +87,7 @@ def _capture(case: Case) -> dict[str, Any]:
     def record(program: str, written: Any, tensors: Any, scalars: Any, *where: Any) -> None:
         if items := where[-1]:  # of a list, the first item stands for all
             written, tensors, scalars = (x[: len(x) // items] for x in (written, tensors, scalars))
-        described = [json.dumps(_describe(tensor)) for tensor in (*written, *tensors)]
+        described = [json.dumps(describe_tensor(tensor)) for tensor in (*written, *tensors)]
         calls.add((program, tuple(described), json.dumps(scalars)))
         raise native.Unsupported(_CAPTURED)
 

@@ -9,6 +9,7 @@ import re
 from unittest import mock
 
 import torch_fuser
+from benchmarks.snapshot import describe_tensor
 from torch_fuser._fx.execute.regions import RUN
 from torch_fuser._fx.graph.buffers import is_private, written_operands
 from torch_fuser._fx.graph.nodes import base_of, byte_size, is_view, readers, value
@@ -21,10 +22,7 @@ def _overwritten(call):
     if call.target is not RUN:
         return {}
     program, tensors, scalars = call.args
-    described = [
-        (str(t.dtype).removeprefix("torch."), t.shape, t.stride(), t.storage_offset(), False)
-        for t in map(value, tensors)
-    ]
+    described = [describe_tensor(value(tensor)) for tensor in tensors]
     plan = native.describe_plan(program, described, [*map(value, scalars)], "sm_90")
     pairs = re.findall(r"result (\d+): .* may overwrite input (\d+)", plan)
     return {int(i): tensors[int(j)] for i, j in pairs if is_private(tensors[int(j)])}
