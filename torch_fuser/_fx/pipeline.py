@@ -58,6 +58,7 @@ from torch_fuser._fx.optimize.library_ops import (
     pad_products,
     split_biases,
 )
+from torch_fuser._fx.optimize.projections import merge_projections
 from torch_fuser._fx.optimize.shared_inputs import MATMULS, merge_backward_matmuls
 from torch_fuser._library import native
 from torch_fuser._options import Options
@@ -101,6 +102,7 @@ REWRITES = [
     Pass(remove_dead_code),
     Pass(chunk_losses),  # after merge_duplicates, which would undo it
     Pass(remove_dead_code),
+    Pass(merge_projections),
     Pass(merge_backward_matmuls, restrides=MATMULS),
     Pass(remove_dead_code),
 ]

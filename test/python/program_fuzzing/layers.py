@@ -41,6 +41,8 @@ SMOOTH = {
         "{y} = F.linear({a}, like(weight, {a}), like(bias, {a}))",
         "{y} = F.gelu(F.linear({a}, like(weight, {a}), like(bias, {a})))",
         "{y} = F.gelu({a}.transpose(0, 1) * 2).transpose(0, 1) @ like(weight, {a})",
+        "{y} = {a}.repeat(1, 9, 1); {out} = {y} @ like(bias.expand(16, 16), {a}); "
+        "{y} = (F.linear({y}, like(weight, {a})) * ({y} @ like(weight, {a})).tanh())[:, :4]",
         "{y} = F.conv1d({a}, like(weight[:4, :12].reshape(4, 4, 3), {a}), like(bias[:4], {a}), "
         "padding=1)",
     ],

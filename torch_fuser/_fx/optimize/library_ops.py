@@ -68,24 +68,28 @@ def _convolution_backward_then_sum(grad: Tensor, *rest: Any) -> Any:
     return dx, dweight, grad.sum([0, *range(2, grad.dim())])
 
 
-def split_biases(rewriter: Rewriter) -> None:
+def split_bias(rewriter: Rewriter, node: Node) -> None:
     """Hands a bias to the fused kernel that runs next anyway.
 
     cuDNN adds a bias, and sums its gradient, in a pass of its own. cuBLAS does not, but its call
     with a bias costs the host more.
     """
     options = rewriter.options
-    for node in () if options.eager_rounding else rewriter.graph.nodes:
-        function: Any = None
-        if node.target is aten.addmm.default and not node.kwargs:
-            function = _product_then_bias if _can_split_product(node, options) else None
-        elif node.target is aten.convolution.default and node.args[2] is not None:
-            function = _convolution_then_bias if _can_split_convolution(node, options) else None
-        elif node.target is aten.convolution_backward.default:
-            wanted = argument(node, "output_mask")
-            function = _convolution_backward_then_sum if wanted[2] and any(wanted[:2]) else None
-        if function is not None and not refusal(node, options) and not is_fusible(node, options):
-            rewriter.replace(node, rewriter.call(node, function, *node.args))
+    function: Any = None
+    if node.target is aten.addmm.default and not node.kwargs:
+        function = _product_then_bias if _can_split_product(node, options) else None
+    elif node.target is aten.convolution.default and node.args[2] is not None:
+        function = _convolution_then_bias if _can_split_convolution(node, options) else None
+    elif node.target is aten.convolution_backward.default:
+        wanted = argument(node, "output_mask")
+        function = _convolution_backward_then_sum if wanted[2] and any(wanted[:2]) else None
+    if function is not None and not refusal(node, options) and not is_fusible(node, options):
+        rewriter.replace(node, rewriter.call(node, function, *node.args))
+
+
+def split_biases(rewriter: Rewriter) -> None:
+    for node in () if rewriter.options.eager_rounding else rewriter.graph.nodes:
+        split_bias(rewriter, node)
 
 
 def _blank(shape: list[Any], order: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
