@@ -265,9 +265,10 @@ def test_a_matmul_starts_beside_the_kernel_that_zeroes_its_counter():
     assert zeroing.source.index("startNextKernel") < zeroing.source.index("store")
 
 
-def test_ptxas_does_not_wait_for_each_wgmma(tmp_path, monkeypatch):
+@pytest.mark.parametrize("epilogue", [F.mish, lambda y: y.float().logsumexp(-1)])
+def test_ptxas_does_not_wait_for_each_wgmma(epilogue, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
-    explain(lambda x, weight: F.mish(F.linear(x, weight)), meta(16384, 768), meta(3072, 768))
+    explain(lambda x, weight: epilogue(F.linear(x, weight)), meta(16384, 768), meta(3072, 768))
     (sass,) = [each for each in disassemble(tmp_path / "cache") if "HGMMA" in each]
     # In the epilogue and after it, a fence and a wait for the step before. And one at the end.
     assert (sass.count("HGMMA"), sass.count("WARPGROUP.")) == (2 * 4, 2 * 2 + 1)
