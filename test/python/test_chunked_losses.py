@@ -11,6 +11,7 @@ from peak_memory import explain_with_peak
 from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
+from torch_fuser import _library
 from torch_fuser._fx.chunks import accumulate, losses
 from torch_fuser._fx.execute.recipe import Recipe
 from torch_fuser._fx.graph.nodes import numel, tensors_of
@@ -286,7 +287,7 @@ def test_under_compiled_autograd(loss, graphs, device):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="no graph is cached")
+@pytest.mark.skipif(not _library.KNOWS_AOT_AUTOGRAD, reason="no graph is cached")
 def test_a_warm_start_keeps_the_chunks_and_their_guards(graphs, device, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_FUSER_CACHE_DIR", str(tmp_path / "cache"))
     switch = torch._functorch.config._config["enable_autograd_cache"]

@@ -20,12 +20,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_fuser
+from torch_fuser import _library
 from torch_fuser._fx import autograd
 from torch_fuser._fx.cache import key
 from torch_fuser._library import native
 
 pytestmark = pytest.mark.skipif(
-    not torch.__version__.startswith("2.11."), reason="graphs are cached only under PyTorch 2.11"
+    not _library.KNOWS_AOT_AUTOGRAD, reason="graphs are cached only under PyTorch 2.11"
 )
 
 

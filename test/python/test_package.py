@@ -53,7 +53,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
     script, cache = EXAMPLES / "compile_model.py", str(tmp_path / "cache")
     variables = {"TORCH_FUSER_CACHE_DIR": cache, "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
     first, second = (run_python(script, **variables) for _ in range(2))
-    assert ("graph_hits=0" in second) != torch.__version__.startswith("2.11.")
+    assert ("graph_hits=0" in second) != _library.KNOWS_AOT_AUTOGRAD
     assert "compiles=0," not in first
     assert "compiles=0," in second
 

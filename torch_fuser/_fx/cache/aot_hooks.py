@@ -17,8 +17,7 @@ from torch._functorch._aot_autograd.autograd_cache import (
 )
 from torch._inductor.output_code import OutputCode
 
-# These interfaces are private, and a wrong guess about them could run a wrong graph.
-_TESTED_RELEASES = ("2.11.",)
+from torch_fuser._library import KNOWS_AOT_AUTOGRAD
 
 
 class Store(Protocol):
@@ -30,7 +29,7 @@ _store: contextvars.ContextVar[Store | None] = contextvars.ContextVar("store", d
 
 
 def is_enabled() -> bool:
-    return torch.__version__.startswith(_TESTED_RELEASES) and should_use_local_autograd_cache()
+    return KNOWS_AOT_AUTOGRAD and should_use_local_autograd_cache()
 
 
 class Compiled(OutputCode):

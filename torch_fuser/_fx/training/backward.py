@@ -21,6 +21,7 @@ from torch_fuser._fx.execute.runner import BoxedFunction, boxed
 from torch_fuser._fx.graph.buffers import is_written
 from torch_fuser._fx.graph.nodes import aten, axis_order, is_dense, is_tensor, value
 from torch_fuser._fx.graph.rewrite import inverse
+from torch_fuser._fx.training.direct_calls import call_directly
 from torch_fuser._fx.training.inner_results import producer_of, warn_if_hooked, watch_results
 from torch_fuser._fx.training.saved import InputLayouts
 
@@ -160,13 +161,19 @@ class Backward:
         optional: list[int],
         run_variant: Callable[[tuple[int, ...], list[Any]], Any],
     ) -> BoxedFunction:
-        restore = layouts.make_restorer()
+        restore, is_first = layouts.make_restorer(), True
 
         @torch.compiler.disable
         def run(inputs: list[Any]) -> Any:
-            warn_if_hooked(torch._C._current_autograd_node())
+            nonlocal is_first
+            node = torch._C._current_autograd_node()
+            if is_first:
+                is_first = False
+                call_directly(node)
+            warn_if_hooked(node)
             restore(inputs)
-            return run_variant(tuple(i for i in optional if inputs[i] is None), inputs)
+            missing = tuple(i for i in optional if inputs[i] is None) if optional else ()
+            return run_variant(missing, inputs)
 
         return boxed(run)
 
