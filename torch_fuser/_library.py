@@ -10,7 +10,7 @@ import torch
 PACKAGE_DIR = Path(__file__).parent
 LIBRARY = PACKAGE_DIR / "libtorch_fuser.so"
 _REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps"
-# What builds on its private interfaces is off otherwise: a wrong guess could run a wrong graph.
+# We use AOTAutograd's private interfaces only where tested: a wrong guess could run a wrong graph.
 KNOWS_AOT_AUTOGRAD = torch.__version__.startswith("2.11.")
 
 

@@ -41,8 +41,8 @@ struct Mainloop {
   int counter = 0;  // the buffer that counts the tiles taken
   int staged = 0;   // the one that stands for shared memory in the epilogue, and is never allocated
   bool defers = false;  // the epilogue, into the next tile's steps along K
-  bool showsWholeRows =
-      false;  // A warp shows the epilogue half of its rows, or else of its columns.
+  // Whether a warp shows the epilogue half of its rows at once, or else half of its columns.
+  bool showsWholeRows = false;
 };
 
 }  // namespace fuser

@@ -25,7 +25,7 @@ struct ScheduledKernel {
   Expr bytesMoved;
   bool isDependent = false;  // it is part of a chain of dependent launches
   bool startsNextLate = false;
-  std::vector<std::string> cuts;  // but for a proposal's first, why it is a kernel of its own
+  std::vector<std::string> cuts;  // why it is no part of the kernel before it in its proposal
   std::vector<ScheduledKernel> siblings;  // that run in its launch, each on blocks of its own
   std::optional<Mainloop> mainloop;       // with one, the fusion is its epilogue, for one warp
 };

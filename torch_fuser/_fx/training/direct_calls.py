@@ -19,12 +19,10 @@ def _is_ordinary(function: Any) -> bool:
     """Whether the wrapper would only put the saved tensors and the gradients in one list."""
     if (facts := getattr(function, "metadata", None)) is None or function.maybe_subclass_metadata:
         return False
+    strides = (getattr(each.memory_format, "stride", None) for each in facts.subclass_tangent_meta)
     return (
-        # We have marked the gradients whose strides InputLayouts sees to.
-        all(
-            type(each.memory_format.stride) is type(mock.ANY)
-            for each in facts.subclass_tangent_meta
-        )
+        # That is our mark on a gradient whose strides InputLayouts sees to.
+        all(type(each) is type(mock.ANY) for each in strides)
         and all(each.output_type is OutputType.non_alias for each in facts.output_info)
         and not (facts.num_mutated_inp_runtime_indices or facts.num_backward_tokens)
         and not (facts.is_rng_op_functionalized or facts.num_graphsafe_rng_states)
