@@ -102,6 +102,29 @@ def test_writes_and_views_of_inputs(device):
     assert total == 24 and values[3][0] == 2
 
 
+def test_a_view_of_a_batched_product_that_is_returned_too(device, folder):
+    def function(x, weight):
+        product = x.sin() @ weight  # an _unsafe_view, which PyTorch pickles from freed memory
+        return product[:1].expand(product.shape), product
+
+    def run():
+        torch.manual_seed(0)
+        inputs = random(2, 4, 6, device=device), random(6, 3, device=device)
+        view, product = compiled(function)(*inputs)
+        assert view.data_ptr() == product.data_ptr()
+        found = view, *torch.autograd.grad(view.square().sum(), inputs)
+        expected, _ = function(*inputs)
+        torch.testing.assert_close(
+            found, (expected, *torch.autograd.grad(expected.square().sum(), inputs))
+        )
+
+    for hits in 0, 1:
+        with restarted(hits, unfused=["matmul"]):
+            run()
+    (entry,) = graph_files(folder)
+    assert b"_unsafe_view_ViewMeta" not in entry.read_bytes()
+
+
 def test_an_optimizer_updates_its_own_tensors(device):
     def train(wrap, start):
         weights = [torch.full((n,), start, device=device, requires_grad=True) for n in range(2, 6)]

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,6 +22,8 @@ _OF_THIS_PROCESS = (
 )
 # The key covers the code of these.
 _PACKAGES = ("torch", "torch_fuser", *("_operator", "builtins", "collections", "copyreg", "math"))
+# PyTorch pickles the sizes of these from memory that it has freed.
+_UNSAFE_VIEWS = ("_unsafe_view_ViewMeta", "resize__ViewMeta")
 
 
 def _find_op(name: str) -> Any:
@@ -37,6 +40,9 @@ class _Pickler(pickle.Pickler):
             return _slot, (item.number,)
         if isinstance(item, OpOverload):
             return _find_op, (str(item),)
+        views = item.sequence if isinstance(item, ViewMetaSequence) else ()
+        if any(type(view).__name__ in _UNSAFE_VIEWS for view in views):
+            return type(None), ()  # the result is then made by as_strided
         require(not isinstance(item, _OF_THIS_PROCESS), f"it holds a {type(item).__name__}")
         if isinstance(item, types.FunctionType | types.BuiltinFunctionType):
             package = str(item.__module__).partition(".")[0]
